@@ -1,0 +1,1 @@
+"""The Program and its executors."""

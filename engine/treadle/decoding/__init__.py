@@ -1,0 +1,1 @@
+"""From sampled tokens to text: the commit path, stops and drafts."""

@@ -1,0 +1,163 @@
+"""What comes out of the engine. Front ends see nothing else.
+
+`job` is the number that `submit` returned: 1, 2, 3 and so on. Every job's last event is one `Finished`.
+`time` is `time.perf_counter()`, read on the engine's thread.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
+
+from treadle.request import Request, Unreadable
+
+FinishReason = Literal["stop_token", "stop_string", "length", "cancelled", "error"]
+
+
+class Provenance(Struct, frozen=True):
+    """Everything besides the request that a job's tokens depend on."""
+
+    model: str
+    checkpoint: str  # a hash of the checkpoint's content
+    weights: str
+    kv: str
+    backend: str  # "cpu" or "reference"
+    instruction_set: str
+    version: str
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    """One finished job, and one line of a results file."""
+
+    format: int = 1
+    id: str
+    occurrence: int = 0  # how many earlier requests had the same id and content
+    choice: int = 0
+    text: str = ""
+    prompt_token_ids: list[int] = []
+    token_ids: list[int] = []  # those kept; no stop token
+    finish_reason: FinishReason
+    error: str | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    new_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    draft_steps: int = 0
+    preemptions: int = 0
+    released_at: float  # Unix time
+    queue_s: float = 0.0  # release to admission
+    prefill_s: float = 0.0  # admission to the first token
+    decode_s: float = 0.0  # the first token to the last
+    itl_ms: list[float] = []  # gaps between tokens; 0 between those of one step
+    logprobs: list[float] | None = None  # one a token, from the model's own distribution
+    meta: Mapping[str, Any] = {}
+    request: dict[str, Any] = {}  # flat fields, every value resolved
+    engine: Provenance
+
+
+class Loading(Struct, frozen=True):
+    stage: Literal["download", "load"]
+    done: int  # bytes
+    total: int
+
+
+class Ready(Struct, frozen=True):
+    """The model is loaded and warm."""
+
+    engine: Provenance
+    threads: int
+    context_tokens: int
+    page_tokens: int
+    pages: int
+    max_batch: int
+    time: float
+
+
+class Queued(Struct, frozen=True):
+    """A job was accepted. One that was refused has only its `Finished`."""
+
+    job: int
+    id: str
+    request: Request  # resolved, with `max_new_tokens` cut to the room that there is
+    prompt_tokens: int
+    time: float
+
+
+class Waiting(Struct, frozen=True):
+    """Why a job gets no work now. It holds until the job's next event.
+
+    A job in the queue that has no reason of its own, or "", waits for `Stepped.queue_reason`.
+    """
+
+    job: int
+    reason: str
+    preempted: bool = False  # it was running until now
+
+
+class Prefilled(Struct, frozen=True):
+    """A chunk of the prompt is done. After a preemption `total` includes the tokens generated so far."""
+
+    job: int
+    computed: int  # the cached ones included
+    total: int
+    cached: int  # prompt tokens found in the cache when the job first started
+    time: float
+
+
+class Generated(Struct, frozen=True, gc=False):
+    """A step gave a job one token or more. The counts are totals so far."""
+
+    job: int
+    text: str  # joined, these pieces are the result's text; "" while text is held back
+    new_tokens: int
+    draft_tokens: int
+    accepted_draft_tokens: int
+    time: float
+
+
+class Finished(Struct, frozen=True):
+    job: int
+    result: Result
+    time: float
+
+
+class Stepped(Struct, frozen=True):
+    """Closes the events of one step."""
+
+    step: int
+    prefill_rows: int
+    decode_rows: int
+    draft_rows: int
+    held_pages: int  # by running jobs
+    cached_pages: int  # kept for reuse, and given up on demand
+    queue_reason: str
+    compute_s: float  # inside the backend
+    time: float
+
+
+class Failed(Struct, frozen=True):
+    """The source has stopped for good. Jobs that the engine had taken have finished with an error."""
+
+    message: str
+    bad_input: bool  # a model or option that the user can correct, not a fault in Treadle
+
+
+Event = Loading | Ready | Queued | Waiting | Prefilled | Generated | Finished | Stepped | Failed
+OnLoading = Callable[[Loading], None]
+
+
+class Source(Protocol):
+    """Takes requests and yields events, from any thread. It never waits for its reader."""
+
+    def submit(self, request: Request | Unreadable) -> int: ...
+
+    def cancel(self, job: int) -> None: ...
+
+    def poll(self, timeout: float = 0.0) -> list[Event]:
+        """The events since the last call, in order. Waits up to `timeout` seconds if there are none."""
+        ...
+
+    def close(self) -> None:
+        """Stops after the present step. Unfinished jobs get no result."""
+        ...

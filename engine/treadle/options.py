@@ -1,0 +1,28 @@
+"""How an engine is set up."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+WeightFormat = Literal["stored", "q8", "q4"]
+CacheFormat = Literal["f16", "q8", "q6", "q4"]
+Device = Literal["auto", "cpu"]
+BackendName = Literal["native", "reference"]
+DraftMode = Literal["auto", "off"]
+
+
+class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The keywords of `Engine`. None lets the engine choose from the model and the computer."""
+
+    weights: WeightFormat = "stored"
+    kv: CacheFormat = "f16"
+    device: Device = "auto"
+    backend: BackendName = "native"
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    max_batch: Annotated[int, Meta(ge=1)] = 64
+    cache_tokens: Annotated[int, Meta(ge=1)] | None = None
+    step_tokens: Annotated[int, Meta(ge=1, le=65536)] = 256
+    draft: DraftMode = "auto"
+    seed: int = 0  # jobs with no seed of their own derive one from this

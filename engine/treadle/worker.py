@@ -1,0 +1,131 @@
+"""The engine's thread: commands in, events out."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from treadle.errors import TreadleError
+from treadle.events import Event, Failed, Finished, Loading, Result
+from treadle.options import Options
+from treadle.request import Request, Unreadable
+
+if TYPE_CHECKING:
+    from treadle.engine import Engine
+
+# Tokenising a long queue happens between steps, so that it never holds up the running jobs for long.
+SUBMISSIONS_PER_STEP = 128
+# A stalled download cannot be interrupted; the thread is a daemon, so it does not keep the process alive.
+CLOSE_WAIT_WHILE_LOADING_S = 1.0
+
+
+class _ClosedError(Exception):
+    """Unwinds a load that nobody waits for any more."""
+
+
+class Worker:
+    """A `Source` that loads a model and runs it on a thread of its own.
+
+    `on_result` is called on that thread, before the job's `Finished` can be seen.
+    """
+
+    def __init__(self, model: str, options: Options, on_result: Callable[[Result], None] | None = None):
+        self._on_result = on_result
+        self._commands = threading.Condition()
+        self._submissions: deque[tuple[Request | Unreadable, float]] = deque()
+        self._submitted = 0
+        self._cancels: set[int] = set()
+        self._closing = False
+        self._loaded = False
+        self._news = threading.Condition()
+        self._events: list[Event] = []
+        self._thread = threading.Thread(target=self._run, args=(model, options), name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: Request | Unreadable) -> int:
+        with self._commands:
+            self._submissions.append((request, time.perf_counter()))
+            self._submitted += 1
+            self._commands.notify()
+            return self._submitted
+
+    def cancel(self, job: int) -> None:
+        with self._commands:
+            if job <= self._submitted:
+                self._cancels.add(job)
+                self._commands.notify()
+
+    def poll(self, timeout: float = 0.0) -> list[Event]:
+        with self._news:
+            self._news.wait_for(lambda: self._events, timeout)
+            events, self._events = self._events, []
+        return events
+
+    def close(self) -> None:
+        with self._commands:
+            self._closing = True
+            self._commands.notify()
+        self._thread.join(None if self._loaded else CLOSE_WAIT_WHILE_LOADING_S)
+
+    def _run(self, model: str, options: Options) -> None:
+        try:
+            # Imported here so that the first screen does not wait for numpy and the tokenizer.
+            from treadle.engine import Engine
+
+            with Engine(model, on_loading=self._report_loading, **msgspec.structs.asdict(options)) as engine:
+                self._loaded = True
+                self._publish([engine.ready])
+                self._serve(engine)
+        except _ClosedError:
+            pass
+        except TreadleError as error:
+            self._publish([Failed(str(error), bad_input=True)])
+        except Exception as error:
+            self._publish([Failed(f"{type(error).__name__}: {error}", bad_input=False)])
+
+    def _serve(self, engine: "Engine") -> None:
+        while self._obey(engine):
+            try:
+                events = engine.step()
+            except Exception:
+                self._deliver(engine.step())  # a failed step leaves an error result for every job
+                raise
+            self._deliver(events)
+
+    def _obey(self, engine: "Engine") -> bool:
+        """Sleeps until there is work, and hands commands to the engine. False once closed."""
+        with self._commands:
+            while not (engine.busy or self._submissions or self._cancels or self._closing):
+                self._commands.wait()
+            if not (self._submissions or self._cancels):
+                return not self._closing
+            count = min(len(self._submissions), SUBMISSIONS_PER_STEP)
+            submissions = [self._submissions.popleft() for _ in range(count)]
+            handed_over = self._submitted - len(self._submissions)
+            cancels = {job for job in self._cancels if job <= handed_over}
+            self._cancels -= cancels
+        for request, released in submissions:
+            engine.submit(request, released=max(released, engine.ready.time))
+        for job in sorted(cancels):
+            engine.cancel(job)
+        return not self._closing
+
+    def _deliver(self, events: list[Event]) -> None:
+        if self._on_result:
+            for event in events:
+                if type(event) is Finished:
+                    self._on_result(event.result)
+        self._publish(events)
+
+    def _report_loading(self, progress: Loading) -> None:
+        if self._closing:
+            raise _ClosedError
+        self._publish([progress])
+
+    def _publish(self, events: Iterable[Event]) -> None:
+        with self._news:
+            self._events += events
+            self._news.notify_all()
