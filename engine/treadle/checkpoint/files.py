@@ -1,0 +1,48 @@
+"""Reading a checkpoint's small files, so that every fault names the file."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from treadle.errors import CheckpointError
+
+T = TypeVar("T")
+
+
+class HubUnreachableError(CheckpointError):
+    """There is no network, or the hub is down. What is cached can still be used."""
+
+
+@contextmanager
+def reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
+    """Turns a failure to open or parse `path` into a `CheckpointError`."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing") from None
+    except (OSError, ValueError, *faults) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from None
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """A JSON object. An optional file that is not there reads as an empty one."""
+    if optional and not path.exists():
+        return {}
+    with reading(path):
+        # transformers writes Infinity and NaN, which only the standard library's parser accepts.
+        content = json.loads(path.read_bytes())
+    if not isinstance(content, dict):
+        raise CheckpointError(f"cannot read {path}: it is not a JSON object")
+    return content
+
+
+def checked(content: object, kind: type[T], source: object) -> T:
+    """`content` as a `kind`. `source` says where it came from, should it not be one."""
+    try:
+        return msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"{source}: {str(error).replace('`$.', '`')}") from None

@@ -1,0 +1,72 @@
+"""A checkpoint's weights, read one tensor at a time."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from treadle.checkpoint.files import reading
+from treadle.errors import CheckpointError
+
+# Importing ml_dtypes is also what lets safetensors ask numpy for a bfloat16.
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+}
+HASH_CHUNK_BYTES = 1 << 20
+
+
+class Tensors:
+    def __init__(self, config: Path, shards: Sequence[Path]):
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._dtypes: dict[str, np.dtype[Any]] = {}
+        self._homes: dict[str, tuple[Path, Any]] = {}
+        self._hashed_files = (config, *shards)
+        for path in shards:
+            self._add_shard(path)
+
+    def read(self, name: str) -> NDArray[Any]:
+        """A new array, in the stored dtype."""
+        path, shard = self._homes[name]
+        with reading(path, SafetensorError):
+            tensor: NDArray[Any] = shard.get_tensor(name)
+        return tensor
+
+    def nbytes(self, name: str) -> int:
+        return math.prod(self.shapes[name]) * self._dtypes[name].itemsize
+
+    @cached_property
+    def content_hash(self) -> str:
+        digest = xxhash.xxh3_128()
+        for path in self._hashed_files:
+            with reading(path), path.open("rb") as file:
+                while chunk := file.read(HASH_CHUNK_BYTES):
+                    digest.update(chunk)
+        return digest.hexdigest()
+
+    def _add_shard(self, path: Path) -> None:
+        with reading(path):
+            try:
+                # The pages of a mapped file would count as this process's memory.
+                shard = safe_open(path, framework="numpy", backend="pread")
+            except SafetensorError as error:
+                raise CheckpointError(f"{path} is truncated or damaged ({error})") from None
+        for name in shard.keys():  # noqa: SIM118 (it cannot be iterated)
+            header = shard.get_slice(name)
+            if name in self._homes:
+                raise CheckpointError(f"tensor {name} is in both {self._homes[name][0]} and {path}")
+            if header.get_dtype() not in DTYPES:
+                raise CheckpointError(
+                    f"{path}: tensor {name} is {header.get_dtype()}; supported: {', '.join(DTYPES)}"
+                )
+            self.shapes[name] = tuple(header.get_shape())
+            self._dtypes[name] = DTYPES[header.get_dtype()]
+            self._homes[name] = path, shard
