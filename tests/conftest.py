@@ -1,0 +1,14 @@
+import pytest
+
+from tiny_models import make_tiny_llama
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny random Llama. Tests that change files work on a copy."""
+    return str(make_tiny_llama(tmp_path_factory.mktemp("tiny-llama")))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"

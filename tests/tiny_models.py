@@ -1,0 +1,52 @@
+"""Tiny random checkpoints, saved by transformers."""
+
+import shutil
+from pathlib import Path
+
+from treadle.checkpoint.store import locate
+from treadle.options import DEFAULT_MODEL
+
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+
+TINY_LLAMA = {
+    "vocab_size": 49152,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": True,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def make_tiny_llama(folder, *, dtype="bfloat16", shards=1, **config_overrides):
+    """Saves a random Llama with SmolLM2's tokenizer and template. The same arguments give the same weights.
+
+    `dtype` is a torch dtype or its name. With `shards` above 1 there are at least two weight files.
+    """
+    # Imported here so that tests which need no tiny model do not wait for them.
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    folder = Path(folder)
+    model = LlamaForCausalLM(LlamaConfig(**TINY_LLAMA | config_overrides))
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        # transformers' own values give flat attention, norms of 1 and biases of 0, which all hide mistakes.
+        if parameter.ndim == 2:
+            parameter.data = noise * 1.5 * parameter.shape[1] ** -0.5
+        else:
+            parameter.data = noise * 0.2 + ("norm" in name)
+    model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+
+    # Measured on the layers alone, or they would all share a file beside the far larger embedding.
+    layer_bytes = sum(parameter.nbytes for parameter in model.model.layers.parameters())
+    model.save_pretrained(folder, max_shard_size=layer_bytes // (shards - 1) if shards > 1 else "50GB")
+    smol = locate(DEFAULT_MODEL, lambda _: None).fetch(TOKENIZER_FILES)
+    for name in TOKENIZER_FILES:
+        shutil.copyfile(smol / name, folder / name)
+    return folder
