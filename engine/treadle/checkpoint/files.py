@@ -20,11 +20,12 @@ class HubUnreachableError(CheckpointError):
 @contextmanager
 def reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
     """Turns a failure to open or parse `path` into a `CheckpointError`."""
+    expected: tuple[type[Exception], ...] = (OSError, ValueError, *faults)
     try:
         yield
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing") from None
-    except (OSError, ValueError, *faults) as error:
+    except expected as error:
         raise CheckpointError(f"cannot read {path}: {error}") from None
 
 

@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import numpy as np
 import xxhash
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -15,19 +13,14 @@ from safetensors import SafetensorError, safe_open
 from treadle.checkpoint.files import reading
 from treadle.errors import CheckpointError
 
-# Importing ml_dtypes is also what lets safetensors ask numpy for a bfloat16.
-DTYPES: dict[str, np.dtype[Any]] = {
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F16": np.dtype(np.float16),
-    "F32": np.dtype(np.float32),
-}
+DTYPE_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 HASH_CHUNK_BYTES = 1 << 20
 
 
 class Tensors:
     def __init__(self, config: Path, shards: Sequence[Path]):
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._dtypes: dict[str, np.dtype[Any]] = {}
+        self._item_bytes: dict[str, int] = {}
         self._homes: dict[str, tuple[Path, Any]] = {}
         self._hashed_files = (config, *shards)
         for path in shards:
@@ -35,13 +28,16 @@ class Tensors:
 
     def read(self, name: str) -> NDArray[Any]:
         """A new array, in the stored dtype."""
+        # It gives numpy the bfloat16 that safetensors asks for, and is too slow to import for a dry run.
+        import ml_dtypes  # noqa: F401
+
         path, shard = self._homes[name]
         with reading(path, SafetensorError):
             tensor: NDArray[Any] = shard.get_tensor(name)
         return tensor
 
     def nbytes(self, name: str) -> int:
-        return math.prod(self.shapes[name]) * self._dtypes[name].itemsize
+        return math.prod(self.shapes[name]) * self._item_bytes[name]
 
     @cached_property
     def content_hash(self) -> str:
@@ -56,17 +52,17 @@ class Tensors:
         with reading(path):
             try:
                 # The pages of a mapped file would count as this process's memory.
-                shard = safe_open(path, framework="numpy", backend="pread")
+                shard: Any = safe_open(path, framework="numpy", backend="pread")
             except SafetensorError as error:
                 raise CheckpointError(f"{path} is truncated or damaged ({error})") from None
         for name in shard.keys():  # noqa: SIM118 (it cannot be iterated)
             header = shard.get_slice(name)
             if name in self._homes:
                 raise CheckpointError(f"tensor {name} is in both {self._homes[name][0]} and {path}")
-            if header.get_dtype() not in DTYPES:
+            if header.get_dtype() not in DTYPE_BYTES:
                 raise CheckpointError(
-                    f"{path}: tensor {name} is {header.get_dtype()}; supported: {', '.join(DTYPES)}"
+                    f"{path}: tensor {name} is {header.get_dtype()}; supported: {', '.join(DTYPE_BYTES)}"
                 )
             self.shapes[name] = tuple(header.get_shape())
-            self._dtypes[name] = DTYPES[header.get_dtype()]
+            self._item_bytes[name] = DTYPE_BYTES[header.get_dtype()]
             self._homes[name] = path, shard

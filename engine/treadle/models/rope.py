@@ -12,7 +12,7 @@ from treadle.checkpoint.files import checked
 from treadle.errors import CheckpointError
 
 Positive = Annotated[float, Meta(gt=0)]
-Frequencies = NDArray[np.float32]
+Frequencies = NDArray[np.floating]
 
 
 class _Default(Struct, kw_only=True, forbid_unknown_fields=True):
