@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tiny_models import make_tiny_llama
@@ -12,3 +14,9 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def model_copy(tiny_model, tmp_path):
+    """The path of a copy of `tiny_model` that a test may change."""
+    return shutil.copytree(tiny_model, tmp_path / "model")

@@ -1,7 +1,12 @@
 """Tiny random checkpoints, saved by transformers."""
 
+import json
 import shutil
 from pathlib import Path
+from string import ascii_lowercase
+
+from tokenizers import Tokenizer, decoders, normalizers, processors
+from tokenizers.models import BPE
 
 from treadle.checkpoint.store import locate
 from treadle.options import DEFAULT_MODEL
@@ -50,3 +55,33 @@ def make_tiny_llama(folder, *, dtype="bfloat16", shards=1, **config_overrides):
     for name in TOKENIZER_FILES:
         shutil.copyfile(smol / name, folder / name)
     return folder
+
+
+def edit_json(path, **changes):
+    """Sets top-level keys of a JSON file, which need not exist yet. None removes a key."""
+    content = (json.loads(path.read_text()) if path.exists() else {}) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if value is not None}))
+
+
+def write_sentencepiece_tokenizer(folder, **settings):
+    """Gives a checkpoint a small tokenizer like Llama 2's: byte fallback, and a BOS before raw text."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *ascii_lowercase]
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "c"), ("a", "t"), ("▁c", "at"), ("▁", "▁")]
+    vocabulary = {piece: index for index, piece in enumerate(pieces + ["".join(pair) for pair in merges])}
+    tokenizer = Tokenizer(BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    for name in TOKENIZER_FILES:
+        (folder / name).unlink()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    defaults = {
+        "tokenizer_class": "LlamaTokenizer",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "chat_template": "{% for m in messages %}{{ bos_token }}[{{ m.role }}] {{ m.content }}{% endfor %}",
+    }
+    edit_json(folder / "tokenizer_config.json", **defaults | settings)
