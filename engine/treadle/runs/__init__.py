@@ -1,0 +1,1 @@
+"""What surrounds a run: its prompt files, its results file and its report."""

@@ -1,0 +1,11 @@
+"""Failures of a run's files."""
+
+from treadle.errors import TreadleError
+
+
+class PromptFileError(TreadleError):
+    """A prompt file as a whole cannot be used."""
+
+
+class OutputFileError(TreadleError):
+    """A results file or report cannot be written."""
