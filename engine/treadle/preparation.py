@@ -61,6 +61,16 @@ class Preparer:
         )
         return Prepared(resolved, token_ids, occurrence, text)
 
+    def checked_ids(self, token_ids: Sequence[int]) -> list[int]:
+        """For a text that is scored, not continued, and so may fill the context."""
+        ids = list(_validated(Request(token_ids=token_ids)).token_ids or ())
+        if len(ids) > self._capacity:
+            raise RequestError(
+                f"{len(ids)} tokens do not fit in {self._limited_by} of {self._capacity} tokens"
+            )
+        self._check_ids(ids, "token")
+        return ids
+
     def _prompt(self, request: Request) -> tuple[str | None, list[int]]:
         if request.token_ids is not None:
             return None, list(request.token_ids)

@@ -8,9 +8,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from treadle._cpu import PAGE_TOKENS as PAGE_TOKENS
 from treadle._cpu import Sampler
 
-PAGE_TOKENS = 64
 
 Floats = NDArray[np.float32]
 

@@ -1,0 +1,90 @@
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_TOKENS: int
+PANEL_COLUMNS: int
+BLOCK_INPUTS: int
+MAX_HEAD_WIDTH: int
+NON_FINITE_LOGITS: int
+NO_TOKEN_ALLOWED: int
+
+def instruction_sets() -> list[str]:
+    """Those that this processor runs, best first."""
+
+def sample(logits: NDArray[np.float32], spans: list[Any]) -> tuple[list[int], list[float]]:
+    """`Backend.sample` for logits computed elsewhere, which it overwrites."""
+
+def longest_repeat(tokens: array[int], limit: int) -> tuple[int, int]:
+    """The length of the longest ending that occurred before, and the position that followed it there."""
+
+class Sampler:
+    def __init__(
+        self,
+        *,
+        vocabulary: int,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        repetition_penalty: float,
+        seed: int,
+        logprobs: bool,
+        blocked: Sequence[int],
+        blocked_before: int,
+    ) -> None: ...
+
+class Matrix:
+    nbytes: int
+    def __init__(
+        self, outputs: int, inputs: int, bits: int, group: int, has_offsets: bool, rotated: bool
+    ) -> None: ...
+
+class CacheShape:
+    page_bytes: int
+    def __init__(
+        self, layers: int, heads: int, kv_heads: int, head_width: int, key_bits: int, value_bits: int
+    ) -> None: ...
+
+class Processor:
+    """One instruction set's kernels, and threads to run them."""
+
+    def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    def quantise(
+        self, weights: NDArray[np.float32], bits: int, group: int, has_offsets: bool, rotated: bool
+    ) -> tuple[NDArray[Any], NDArray[np.float32], NDArray[np.float32] | None]:
+        """Codes, scales and offsets. Overwrites the weights."""
+
+class Runner:
+    seconds: list[float]  # spent so far in each kind of op, in the order of `Op`
+    def __init__(
+        self,
+        processor: Processor,
+        widths: Sequence[int],
+        shape: CacheShape,
+        frequencies: Sequence[float],
+        cache: NDArray[np.uint8],
+    ) -> None: ...
+    def add_embed(self, target: int, table: NDArray[Any], /) -> None: ...
+    def add_linear(
+        self,
+        source: int,
+        target: int,
+        matrix: Matrix,
+        panels: NDArray[np.uint8],
+        *,
+        permutation: NDArray[np.int32] | None = None,
+        norm_weight: NDArray[np.float32] | None = None,
+        norm_epsilon: float = 0,
+        bias: NDArray[np.float32] | None = None,
+        gated: bool = False,
+        accumulate: bool = False,
+    ) -> None: ...
+    def add_rotate_and_store(self, source: int, layer: int, /) -> None: ...
+    def add_attend(self, source: int, target: int, layer: int, /) -> None: ...
+    def add_keep_outputs(self, buffers: Sequence[int], /) -> None: ...
+    def sample(self, spans: list[Any], /) -> tuple[list[int], list[float]]: ...
+    def logits(self, spans: list[Any], /) -> NDArray[np.float32]: ...

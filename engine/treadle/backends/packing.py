@@ -1,0 +1,88 @@
+"""The one form in which the kernels take weights, whatever they were quantised by. See ext/cpu/kernels.h."""
+
+from typing import Any, Self
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from treadle import _cpu
+from treadle._cpu import BLOCK_INPUTS, PANEL_COLUMNS
+from treadle.backends.batch import Floats
+from treadle.options import WeightFormat
+
+# Longer groups leave each 16-bit code less of the 32-bit sum.
+LONGEST_16_BIT_GROUP = 320
+
+
+class Format(Struct, frozen=True, kw_only=True):
+    bits: int
+    group: int  # inputs that share a scale
+    has_offsets: bool = False
+    rotated: bool = False  # by a Hadamard transform of each 64 inputs, which activations then go through too
+
+    @classmethod
+    def choose(cls, weights: WeightFormat, inputs: int, *, is_head: bool) -> Self:
+        if weights == "stored":
+            padded = round_up(inputs, BLOCK_INPUTS)
+            groups = range(BLOCK_INPUTS, LONGEST_16_BIT_GROUP + 1, BLOCK_INPUTS)
+            return cls(bits=16, group=max(group for group in groups if padded % group == 0))
+        # An error in the head goes straight into the logits.
+        if weights == "q8" or is_head:
+            return cls(bits=8, group=BLOCK_INPUTS, rotated=True)
+        return cls(bits=4, group=BLOCK_INPUTS, has_offsets=True, rotated=True)
+
+    def matrix(self, outputs: int, inputs: int) -> _cpu.Matrix:
+        padded = round_up(inputs, self.group)
+        return _cpu.Matrix(outputs, padded, self.bits, self.group, self.has_offsets, self.rotated)
+
+
+class Quantised(Struct, frozen=True):
+    """weight = scale * (code - middle - offset), for whole panels of outputs and whole groups of inputs."""
+
+    format: Format
+    codes: NDArray[Any]  # [outputs, inputs]: int16 with a middle of 0, or uint8 with one of 2 ** (bits - 1)
+    scales: Floats  # [outputs, groups]
+    offsets: Floats | None
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def quantise(processor: _cpu.Processor, weights: NDArray[Any], form: Format) -> Quantised:
+    outputs, inputs = weights.shape
+    padded = np.zeros((round_up(outputs, PANEL_COLUMNS), round_up(inputs, form.group)), np.float32)
+    padded[:outputs, :inputs] = weights
+    return Quantised(form, *processor.quantise(padded, form.bits, form.group, form.has_offsets, form.rotated))
+
+
+def pack(weights: Quantised, panels: NDArray[np.uint8]) -> None:
+    form, (outputs, groups) = weights.format, weights.scales.shape
+    count = outputs // PANEL_COLUMNS
+    words = weights.codes.view(np.uint32).reshape(count, PANEL_COLUMNS, groups, -1)
+    if form.bits == 4:
+        words = words[:, : PANEL_COLUMNS // 2] | words[:, PANEL_COLUMNS // 2 :] << 4
+    _, columns, _, steps = words.shape
+
+    target = panels.reshape(count, groups, -1, copy=False).view(np.uint32)
+    codes = target[:, :, : steps * columns].reshape(count, groups, steps, columns, copy=False)
+    codes[...] = words.transpose(0, 2, 3, 1)
+    factors = target[:, :, steps * columns :].view(np.float32 if form.bits == 16 else np.float16)
+    parts = [weights.scales] if weights.offsets is None else [weights.scales, weights.offsets]
+    by_panel = np.concatenate([part.reshape(count, PANEL_COLUMNS, groups) for part in parts], axis=1)
+    factors[...] = by_panel.transpose(0, 2, 1)
+
+
+def in_panel_order(parts: list[NDArray[Any]], *, gated: bool) -> NDArray[Any]:
+    """Stacks outputs. A gated panel holds half a panel of gates, then the values that they gate."""
+    if not gated:
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+    half = PANEL_COLUMNS // 2
+    halves = [pad_outputs(part, half).reshape(-1, half, *part.shape[1:]) for part in parts]
+    return np.concatenate(halves, axis=1).reshape(-1, *parts[0].shape[1:])
+
+
+def pad_outputs(part: NDArray[Any], multiple: int) -> NDArray[Any]:
+    missing = np.zeros((-len(part) % multiple, *part.shape[1:]), part.dtype)
+    return np.concatenate([part, missing]) if len(missing) else part

@@ -1,0 +1,107 @@
+"""A Program's matrices, packed one after another in the order of use, and kept on disk when quantised."""
+
+import contextlib
+import mmap
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+import xxhash
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from treadle import _cpu
+from treadle._cpu import PANEL_COLUMNS
+from treadle.backends import host
+from treadle.backends.packing import Format, in_panel_order, pack, quantise, round_up
+from treadle.backends.program import LOGITS, Linear, Program
+from treadle.checkpoint import Tensors
+from treadle.errors import CheckpointError
+from treadle.events import Loading, OnLoading
+from treadle.options import WeightFormat
+
+# Raise this whenever the same checkpoint and formats would give other bytes.
+LAYOUT_VERSION = 1
+# Few enough that the float32 copy stays in the processor's cache.
+WEIGHTS_AT_ONCE = 1 << 19
+
+
+class Placed(Struct, frozen=True):
+    format: Format
+    matrix: _cpu.Matrix
+    where: slice
+
+
+class PackedWeights:
+    def __init__(self, program: Program, tensors: Tensors, weights: WeightFormat):
+        self._tensors = tensors
+        self._weights = weights
+        self.placed: dict[Linear, Placed] = {}
+        self.nbytes = 0
+        for op in program.ops:
+            if isinstance(op, Linear):
+                inputs, outputs = program.buffers[op.source], program.buffers[op.target]
+                form = Format.choose(weights, inputs, is_head=op.target == LOGITS)
+                matrix = form.matrix(
+                    2 * round_up(outputs, PANEL_COLUMNS // 2) if op.gated else outputs, inputs
+                )
+                self.placed[op] = Placed(form, matrix, slice(self.nbytes, self.nbytes + matrix.nbytes))
+                self.nbytes += matrix.nbytes
+
+    def load(
+        self, processor: _cpu.Processor, instruction_set: str, on_loading: OnLoading
+    ) -> NDArray[np.uint8]:
+        if self._weights == "stored":  # as quick to pack as to read back
+            return self._pack(processor, on_loading)
+        path = self._cache_path(instruction_set)
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size == self.nbytes:
+                on_loading(Loading("load", self.nbytes, self.nbytes))
+                return host.as_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        packed = self._pack(processor, on_loading)
+        with contextlib.suppress(OSError):  # a full or read-only disk only makes the next start slower
+            _save(packed, path)
+        return packed
+
+    def _cache_path(self, instruction_set: str) -> Path:
+        # Instruction sets round differently while fitting scales, and replay depends on every bit.
+        recipe = LAYOUT_VERSION, instruction_set, [(op, placed.format) for op, placed in self.placed.items()]
+        name = (
+            f"{self._tensors.content_hash}-{self._weights}-{xxhash.xxh3_64_hexdigest(repr(recipe).encode())}"
+        )
+        return cache_folder() / name
+
+    def _pack(self, processor: _cpu.Processor, on_loading: OnLoading) -> NDArray[np.uint8]:
+        packed = host.reserve_memory(self.nbytes)
+        # The largest go first, while there is least else in memory.
+        done = 0
+        for op, placed in sorted(self.placed.items(), key=lambda item: -item[1].matrix.nbytes):
+            weights = in_panel_order([self._tensors.read(name) for name in op.weights], gated=op.gated)
+            outputs = packed[placed.where].reshape(round_up(len(weights), PANEL_COLUMNS), -1)
+            stride = round_up(WEIGHTS_AT_ONCE // weights.shape[1] + 1, PANEL_COLUMNS)
+            for first in range(0, len(weights), stride):
+                quantised = quantise(processor, weights[first : first + stride], placed.format)
+                if not np.isfinite(quantised.scales).all():
+                    raise CheckpointError(f"{' or '.join(op.weights)} has values that are not finite")
+                pack(quantised, outputs[first : first + stride])
+            done += placed.matrix.nbytes
+            on_loading(Loading("load", done, self.nbytes))
+        return packed
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TREADLE_CACHE") or platformdirs.user_cache_dir("treadle")) / "weights"
+
+
+def _save(packed: NDArray[np.uint8], path: Path) -> None:
+    """A reader sees the whole file or none, even after a crash."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        with draft.open("wb") as file:
+            file.write(packed.data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)

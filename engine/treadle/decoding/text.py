@@ -1,0 +1,78 @@
+"""Tokens to text, one at a time: whole characters only, and nothing from a stop string on."""
+
+from collections.abc import Sequence
+
+from treadle.checkpoint import Tokenizer
+
+BROKEN = "\N{REPLACEMENT CHARACTER}"
+
+
+class Pieces(dict[int, str]):
+    """Each token's text in the middle of a text, where decoders keep a leading space. Filled in on demand."""
+
+    def __init__(self, tokenizer: Tokenizer):
+        self._tokenizer = tokenizer
+        self._anchor = tokenizer.encode("a", add_special_tokens=False)
+        self._anchor_length = len(tokenizer.decode(self._anchor))
+
+    def __missing__(self, token: int) -> str:
+        self[token] = piece = self.decode([token])
+        return piece
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(self._anchor + tokens)[self._anchor_length :]
+
+
+class TextStream:
+    __slots__ = ("_held", "_pieces", "_stops", "_unfinished", "_unfinished_shown", "stopped")
+
+    def __init__(self, pieces: Pieces, stops: Sequence[str]):
+        self._pieces = pieces
+        self._stops = stops
+        self._unfinished: list[int] = []  # tokens whose text ends inside a character
+        self._unfinished_shown = 0  # the whole characters before it
+        self._held = ""  # the possible start of a stop string
+        self.stopped = False
+
+    def push(self, token: int, may_stop: bool) -> str:
+        """The text that this token lets out."""
+        text = self._pieces[token]
+        if self._unfinished or BROKEN in text:
+            text = self._whole_characters(token)
+        return self._before_stops(text, may_stop) if self._stops else text
+
+    def flush(self) -> str:
+        """What was held back, once no more tokens will come."""
+        if self.stopped:
+            return ""
+        return self._held + self._pieces.decode(self._unfinished)[self._unfinished_shown :]
+
+    def _whole_characters(self, token: int) -> str:
+        self._unfinished.append(token)
+        text = self._pieces.decode(self._unfinished)
+        whole, shown = text.rstrip(BROKEN), self._unfinished_shown
+        if whole and whole == text:
+            self._unfinished, self._unfinished_shown = [], 0
+        else:
+            self._unfinished_shown = max(len(whole), shown)
+        return whole[shown:]
+
+    def _before_stops(self, new: str, may_stop: bool) -> str:
+        text, seen = self._held + new, len(self._held)
+        if may_stop:
+            # Only a stop that ends in the new text counts: an earlier one came before `min_new_tokens`.
+            starts = [text.find(stop, max(seen - len(stop) + 1, 0)) for stop in self._stops]
+            if found := [start for start in starts if start >= 0]:
+                self.stopped = True
+                return text[: min(found)]
+        end = min(_start_of_partial(text, stop) for stop in self._stops)
+        self._held = text[end:]
+        return text[:end]
+
+
+def _start_of_partial(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that `stop` could continue begins."""
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

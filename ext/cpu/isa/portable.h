@@ -1,0 +1,45 @@
+// The compiler's own vectors, for any processor. This is also the definition that the other headers follow.
+#pragma once
+
+#define TREADLE_LANES 4
+#include "lanes.h"
+
+namespace treadle {
+namespace {
+
+// Rows of a matrix product whose sums fit in registers.
+constexpr int kTileRows = 4;
+// What dot_bytes takes off each weight.
+constexpr int kByteBias = 0;
+// Whether two neighbouring activations must add up to at most 128 in size.
+constexpr bool kBytePairsSaturate = false;
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Ints round_to_ints(Floats x) { return Ints(x + kRounder) - Ints(splat(kRounder)); }
+
+INLINE Floats load_halves(const void* from) {
+    const Words bits = __builtin_convertvector(load<Vector<uint16_t, kLanes>>(from), Words);
+    return Floats((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+}
+INLINE void store_shorts(void* to, Ints x) { store(to, __builtin_convertvector(x, Vector<int16_t, kLanes>)); }
+INLINE void store_bytes(void* to, Ints x) { store(to, __builtin_convertvector(x, Vector<int8_t, kLanes>)); }
+
+INLINE Ints low_short(Ints x) { return Ints(Words(x) << 16) >> 16; }
+
+// Each lane gains the dot product of its two signed shorts.
+INLINE void dot_shorts(Ints& sum, Ints weights, Ints x) {
+    sum += low_short(weights) * low_short(x) + (weights >> 16) * (x >> 16);
+}
+// Each lane gains the dot product of four unsigned weights and four signed activations.
+INLINE void dot_bytes(Ints& sum, Ints weights, Ints x) {
+    const Ints even = Ints(Shorts(UnsignedShorts(weights) & 255) * (Shorts(UnsignedShorts(x) << 8) >> 8));
+    const Ints odd = Ints(Shorts(UnsignedShorts(weights) >> 8) * (Shorts(x) >> 8));
+    sum += low_short(even) + (even >> 16) + low_short(odd) + (odd >> 16);
+}
+// The same for weights below 16, over at most one block from zero. The sum is ready after finish_nibbles.
+INLINE void dot_nibbles(Ints& sum, Ints weights, Ints x) { dot_bytes(sum, weights, x); }
+INLINE Ints finish_nibbles(Ints sum) { return sum; }
+
+}  // namespace
+}  // namespace treadle

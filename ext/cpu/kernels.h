@@ -1,0 +1,122 @@
+// What the kernels take, and the table that each instruction set fills in.
+//
+// Every kernel computes a row from that row alone, in a fixed order, which is what makes a job replay
+// exactly whatever shares its batch. Only plain data lives here: an inline function compiled for one
+// instruction set could be picked by the linker for all of them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace treadle {
+
+constexpr int kPanelColumns = 32;
+constexpr int kBlockInputs = 64;  // groups and rotations cover whole blocks
+constexpr int kPageTokens = 64;
+constexpr int kMaxHeadWidth = 256;
+constexpr int kChunkLogits = 128;
+
+// weight = scale * (code - middle - offset), with a scale and an optional offset for each group of inputs.
+// Codes of 4 and 8 bits are unsigned around a middle of 8 and 128; those of 16 are signed.
+//
+// A panel holds 32 outputs, group after group: codes, 32 scales, 32 offsets. Codes come in steps of one
+// 32-bit word an output, so that each lane owns an output and nothing is summed across lanes. At 4 bits
+// outputs c and c + 16 share a word, in the low and high nibbles. Scales and offsets are float32 beside
+// 16-bit codes and float16 otherwise.
+struct Matrix {
+    const uint8_t* panels;
+    size_t panel_bytes;
+    int panel_count;
+    int inputs;  // padded to whole groups
+    int bits;
+    int group;
+    bool has_offsets;
+    bool rotated;  // each block of inputs went through a Hadamard transform
+};
+
+struct GroupScale {
+    float scale;
+    float sum;      // of the codes
+    int32_t start;  // cancels the middle of 8-bit weights
+};
+
+// Rows quantised to meet one matrix: 16-bit codes for 16-bit weights, otherwise 8-bit.
+struct Activations {
+    uint8_t* codes;
+    size_t stride;
+    GroupScale* scales;  // [row][group]
+};
+
+struct Prologue {
+    int width;
+    const float* norm_weight;  // or null
+    float norm_epsilon;
+    const int32_t* permutation;  // or null; stored input i is input permutation[i]
+};
+
+struct Epilogue {
+    const float* bias;  // or null; in panel order
+    bool gated;         // a panel is 16 gates, then the 16 values that they gate
+    bool accumulate;
+};
+
+struct Rows {
+    float* data;
+    size_t stride;
+};
+
+// One layer's cache. A block holds one KV head of one page: keys, values, then three floats a token.
+struct CacheLayer {
+    uint8_t* blocks;
+    size_t page_bytes;
+    size_t block_bytes;
+    int heads, kv_heads;
+    int head_width;
+    int padded_width;  // to whole panels
+    int key_bits, value_bits;
+};
+
+struct Position {
+    const int32_t* pages;
+    int32_t index;
+};
+
+// The running state of one query head as it folds pages.
+struct alignas(64) Query {
+    float total[16];
+    float peak;
+    float scale;
+    Position position;
+    alignas(64) int16_t codes[kMaxHeadWidth];
+    float sum[kMaxHeadWidth];
+};
+
+struct Kernels {
+    const char* name;
+
+    // `values` is one output's weights, and is overwritten. Codes are int16 at 16 bits, else a byte each.
+    void (*quantise_weights)(float* values, const Matrix& format, void* codes, float* scales, float* offsets);
+
+    // `scratch` has room for `matrix.inputs` floats.
+    void (*quantise_row)(const float* source, const Prologue&, const Matrix&, const Activations&, int row,
+                         float* scratch);
+    // One panel for all rows, fetching a panel's worth of `upcoming` meanwhile.
+    void (*multiply_panel)(const Matrix&, int panel, const Activations&, int rows, const Epilogue&, Rows target,
+                           const uint8_t* upcoming);
+
+    // `turn` is the row's cosines, then its sines.
+    void (*rotate_and_store)(const CacheLayer&, int kv_head, float* row, const float* turn, Position);
+    // `queries` has room for the query heads of `count` rows.
+    void (*attend)(const CacheLayer&, int kv_head, const int* rows, int count, const Position* positions,
+                   Rows source, Rows target, Query* queries, const uint8_t* upcoming);
+
+    // The largest logit of each chunk. False if one is not finite.
+    bool (*chunk_peaks)(const float* logits, int count, float* peaks);
+    // The sum of exp((logit - peak) * sharpness) over each chunk.
+    void (*chunk_masses)(const float* logits, int count, float peak, float sharpness, float* masses);
+};
+
+// Those that this processor runs, best first, ending in null.
+const Kernels* const* available_kernels();
+
+}  // namespace treadle

@@ -1,0 +1,178 @@
+// Paged attention, for prefill and decode alike.
+//
+// Each query folds its pages in order into a running softmax. Queries that are on the same page, whether
+// heads of one row, rows of one prompt or jobs with a common prefix, meet it as one small matrix product.
+#pragma once
+
+#include "cache.h"
+
+namespace treadle {
+namespace {
+
+// Runs over `inputs` rounded up to a multiple of four.
+template <int Bits, int R>
+INLINE void dot_panel(Ints (&sums)[R][2], const uint8_t* panel, const int16_t* codes, size_t stride, int inputs,
+                      Prefetcher& prefetcher) {
+    for (const int16_t* end = codes + inputs; codes < end; codes += 4, panel += panel_bytes<Bits>(4)) {
+        UNROLL for (int step = 0; step < 2; ++step) {
+            prefetcher.step<Bits == 16 ? kLinesPerStep : 1>();
+            const Ints low = read_half<Bits>(panel, 2 * step), high = read_half<Bits>(panel, 2 * step + 1);
+            UNROLL for (int r = 0; r < R; ++r) {
+                const Ints x = splat(load<int32_t>(codes + r * stride + 2 * step));
+                dot_shorts(sums[r][0], low, x);
+                dot_shorts(sums[r][1], high, x);
+            }
+        }
+    }
+}
+
+template <int Bits, int R>
+INLINE void score_page(const Block& block, int width, int tokens, const Query* queries,
+                       float (&scores)[R][kPageTokens], Prefetcher& prefetcher) {
+    for (int first = 0; first < tokens; first += kPanelColumns) {
+        const uint8_t* panel = block.keys + first / kPanelColumns * panel_bytes<Bits>(width);
+        for (int column = 0; column < kHalfPanel; column += kLanes) {
+            Ints sums[R][2] = {};
+            dot_panel<Bits>(sums, panel + column * 4, queries->codes, sizeof(Query) / 2, width, prefetcher);
+            UNROLL for (int h = 0; h < 2; ++h) {
+                const int token = first + h * kHalfPanel + column;
+                const Floats scales = load(block.scales->key + token), shifts = load(block.scales->log2_value + token);
+                UNROLL for (int r = 0; r < R; ++r)
+                    store(scores[r] + token, fma(to_floats(sums[r][h]), scales * queries[r].scale, shifts));
+            }
+        }
+    }
+}
+
+// What the sums so far and this page's sums are worth, against the higher of their peaks.
+struct Blend {
+    float earlier, page;
+};
+
+// Slots from `visible` on hold anything at all, so they are replaced and never multiplied.
+template <bool Partial>
+INLINE Blend weigh_page(const TokenScales& scales, const float* scores, int visible, Query& query, int16_t* weights) {
+    constexpr int kVectors = kPageTokens / kLanes;
+    const auto seen = [&](const float* from, int v, float otherwise) {
+        const Floats x = load(from + v * kLanes);
+        return !Partial ? x : kLaneNumbers < visible - v * kLanes ? x : splat(otherwise);
+    };
+    Floats peak = seen(scores, 0, -kInfinity);
+    UNROLL for (int v = 1; v < kVectors; ++v) peak = max(peak, seen(scores, v, -kInfinity));
+    peak = max_lanes(peak);
+    const Floats base = peak - __builtin_log2f(kLargestWeight);
+    Floats total{};
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Floats weight = exp2(seen(scores, v, -kInfinity) - base);
+        store_shorts(weights + v * kLanes, round_to_ints(weight));
+        total = fma(weight, seen(scales.inverse_value, v, 0), total);
+    }
+    const Floats lower = exp2(-abs(peak - query.peak));
+    const Ints higher = peak > query.peak;
+    const Floats earlier = higher ? lower : splat(1.0f), page = higher ? splat(1.0f) : lower;
+    query.peak = max(peak, splat(query.peak))[0];
+    store(query.total, fma(total, page, load(query.total) * earlier));
+    return {earlier[0], page[0]};
+}
+
+template <int KeyBits, int ValueBits, int R>
+__attribute__((noinline)) void fold_page(const Block& block, int width, int first_position, Query* queries,
+                                         Prefetcher& shared_prefetcher) {
+    Prefetcher prefetcher = shared_prefetcher;
+    int visible[R], tokens = 0;
+    UNROLL for (int r = 0; r < R; ++r) {
+        visible[r] = lesser(queries[r].position.index + 1 - first_position, kPageTokens);
+        tokens = greater(tokens, visible[r]);
+    }
+    alignas(64) float scores[R][kPageTokens];
+    score_page<KeyBits>(block, width, tokens, queries, scores, prefetcher);
+
+    alignas(64) int16_t weights[R][kPageTokens];
+    Blend blends[R];
+    UNROLL for (int r = 0; r < R; ++r) {
+        blends[r] = visible[r] == kPageTokens
+                        ? weigh_page<false>(*block.scales, scores[r], visible[r], queries[r], weights[r])
+                        : weigh_page<true>(*block.scales, scores[r], visible[r], queries[r], weights[r]);
+    }
+
+    for (int first = 0; first < width; first += kPanelColumns) {
+        const uint8_t* panel = block.values + first / kPanelColumns * panel_bytes<ValueBits>(kPageTokens);
+        for (int column = 0; column < kHalfPanel; column += kLanes) {
+            Ints sums[R][2] = {};
+            dot_panel<ValueBits>(sums, panel + column * 4, &weights[0][0], kPageTokens, tokens, prefetcher);
+            UNROLL for (int r = 0; r < R; ++r) {
+                UNROLL for (int h = 0; h < 2; ++h) {
+                    float* sum = queries[r].sum + first + h * kHalfPanel + column;
+                    store(sum, fma(to_floats(sums[r][h]), splat(blends[r].page), load(sum) * blends[r].earlier));
+                }
+            }
+        }
+    }
+    shared_prefetcher = prefetcher;
+}
+
+INLINE void begin_query(const CacheLayer& cache, const float* source, Position position, Query& query) {
+    const int padded = cache.padded_width;
+    read_head(cache, source, cache.key_bits, query.sum);
+    query.scale = quantise_shorts(query.sum, padded, query.codes) * (kLog2E / __builtin_sqrtf(cache.head_width));
+    query.peak = -kInfinity;
+    query.position = position;
+    store(query.total, Floats{});
+    for (int i = 0; i < padded; i += kLanes) store(query.sum + i, Floats{});
+}
+
+INLINE void finish_query(const CacheLayer& cache, Query& query, float* target) {
+    spread_outliers(query.sum, cache.padded_width, cache.value_bits);
+    const float inverse = 1 / sum_lanes(load(query.total))[0];
+    const int width = cache.head_width;
+    int i = 0;
+    for (; i + kLanes <= width; i += kLanes) store(target + i, load(query.sum + i) * inverse);
+    for (; i < width; ++i) target[i] = query.sum[i] * inverse;
+}
+
+INLINE int page_at(const Query& query, int index) {
+    return index * kPageTokens <= query.position.index ? query.position.pages[index] : -1;
+}
+
+void attend(const CacheLayer& cache, int kv_head, const int* rows, int row_count, const Position* positions,
+            Rows source, Rows target, Query* queries, const uint8_t* upcoming) {
+    const int sharers = cache.heads / cache.kv_heads, count = row_count * sharers, width = cache.padded_width;
+    const auto each_query = [&](Rows buffer, auto visit) {
+        for (int r = 0; r < row_count; ++r)
+            for (int h = 0; h < sharers; ++h)
+                visit(buffer.data + rows[r] * buffer.stride + (kv_head * sharers + h) * cache.head_width,
+                      positions[rows[r]], queries[r * sharers + h]);
+    };
+    int pages = 0;
+    each_query(source, [&](float* head, Position position, Query& query) {
+        begin_query(cache, head, position, query);
+        pages = greater(pages, position.index / kPageTokens + 1);
+    });
+
+    for (int index = 0; index < pages; ++index) {
+        for (int first = 0, last; first < count; first = last) {
+            const int page = page_at(queries[first], index);
+            for (last = first + sharers; last < count && page_at(queries[last], index) == page;) last += sharers;
+            if (page < 0) continue;
+
+            const Block block(cache, page, kv_head);
+            const int next = page_at(queries[last - 1], index + 1);
+            int tiles = (last - first + kTileRows - 1) / kTileRows;
+            const size_t steps = size_t(tiles) * kTilesAcross * 2 * width;
+            Prefetcher prefetcher(next < 0 ? upcoming : Block(cache, next, kv_head).keys, cache.block_bytes + steps - 1, steps);
+            for (int q = first; q < last; --tiles) {
+                const int height = (last - q + tiles - 1) / tiles;
+                with_cache_bits(cache, [&]<int KeyBits, int ValueBits>() {
+                    with_tile_rows(height, [&]<int R>() {
+                        fold_page<KeyBits, ValueBits, R>(block, width, index * kPageTokens, queries + q, prefetcher);
+                    });
+                });
+                q += height;
+            }
+        }
+    }
+    each_query(target, [&](float* head, Position, Query& query) { finish_query(cache, query, head); });
+}
+
+}  // namespace
+}  // namespace treadle

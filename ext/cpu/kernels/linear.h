@@ -1,0 +1,123 @@
+// Packed weights times quantised rows. Sums within a group are exact integers.
+#pragma once
+
+#include "vector.h"
+
+namespace treadle {
+namespace {
+
+struct PanelProduct {
+    const Matrix& matrix;
+    const Activations& activations;
+    const Epilogue& epilogue;
+    Rows target;
+    int panel;
+    Prefetcher prefetcher;
+};
+
+// Adds `steps` words of each row's codes to the sums.
+template <int Bits, int R>
+INLINE void dot_steps(Ints (&sums)[R][2], const uint8_t* weights, const uint8_t* codes, size_t stride, int steps,
+                      Prefetcher& prefetcher) {
+    constexpr int kStepBytes = Bits == 4 ? 64 : 128;
+#pragma GCC unroll 4
+    for (int step = 0; step < steps; ++step, weights += kStepBytes, codes += 4) {
+        prefetcher.step<Bits == 4 ? 1 : kLinesPerStep>();
+        Ints halves[2] = {load<Ints>(weights)};
+        if constexpr (Bits == 4) {
+            halves[1] = (halves[0] >> 4) & 0x0f0f0f0f;
+            halves[0] &= 0x0f0f0f0f;
+        } else {
+            halves[1] = load<Ints>(weights + 64);
+        }
+        UNROLL for (int r = 0; r < R; ++r) {
+            const Ints x = splat(load<int32_t>(codes + r * stride));
+            UNROLL for (int h = 0; h < 2; ++h) {
+                if constexpr (Bits == 16) dot_shorts(sums[r][h], halves[h], x);
+                if constexpr (Bits == 8) dot_bytes(sums[r][h], halves[h], x);
+                if constexpr (Bits == 4) dot_nibbles(sums[r][h], halves[h], x);
+            }
+        }
+    }
+}
+
+template <int R>
+INLINE void write_tile(const PanelProduct& product, int row, int column, Floats (&totals)[R][2]) {
+    const Epilogue epilogue = product.epilogue;
+    const int first = product.panel * kPanelColumns + column;
+    const auto write = [&](float* to, Floats x) { store(to, epilogue.accumulate ? load(to) + x : x); };
+    UNROLL for (int r = 0; r < R; ++r) {
+        float* target = product.target.data + (row + r) * product.target.stride;
+        Floats low = totals[r][0], high = totals[r][1];
+        if (epilogue.bias) low += load(epilogue.bias + first), high += load(epilogue.bias + first + kHalfPanel);
+        if (epilogue.gated) {
+            write(target + product.panel * kHalfPanel + column, silu(low) * high);
+        } else {
+            write(target + first, low);
+            write(target + first + kHalfPanel, high);
+        }
+    }
+}
+
+template <int Bits, bool Offsets, int R>
+__attribute__((noinline)) void multiply_tile(PanelProduct& product, int row, int column) {
+    constexpr int kCodeBytes = Bits == 16 ? 2 : 1, kScaleBytes = Bits == 16 ? 4 : 2;
+    const Matrix& matrix = product.matrix;
+    const int group = Bits == 4 ? kBlockInputs : matrix.group, groups = matrix.inputs / group;
+    const size_t stride = product.activations.stride;
+    const uint8_t* codes = product.activations.codes + row * stride;
+    const GroupScale* row_scales = product.activations.scales + size_t(row) * groups;
+    const uint8_t* weights = matrix.panels + product.panel * matrix.panel_bytes;
+    const auto load_scales = [&](const uint8_t* from, int half) {
+        from += (half * kHalfPanel + column) * kScaleBytes;
+        return Bits == 16 ? load(from) : load_halves(from);
+    };
+    Prefetcher prefetcher = product.prefetcher;
+
+    Floats totals[R][2] = {};
+    for (int g = 0; g < groups; ++g, ++row_scales, codes += group * kCodeBytes) {
+        Ints sums[R][2];
+        UNROLL for (int r = 0; r < R; ++r)
+            sums[r][0] = sums[r][1] = Bits == 8 ? splat(row_scales[r * groups].start) : Ints{};
+        dot_steps<Bits>(sums, weights + column * 4, codes, stride, group * kCodeBytes / 4, prefetcher);
+        weights += group * kPanelColumns * Bits / 8;
+
+        UNROLL for (int h = 0; h < 2; ++h) {
+            const Floats scales = load_scales(weights, h);
+            Floats zeros = splat(Bits == 4 ? -8.0f : 0.0f);
+            if constexpr (Offsets) zeros -= load_scales(weights + kPanelColumns * kScaleBytes, h);
+            UNROLL for (int r = 0; r < R; ++r) {
+                const GroupScale& row_scale = row_scales[r * groups];
+                Floats dot = to_floats(Bits == 4 ? finish_nibbles(sums[r][h]) : sums[r][h]);
+                if constexpr (Offsets || Bits == 4) dot = fma(zeros, splat(row_scale.sum), dot);
+                totals[r][h] = fma(dot, scales * row_scale.scale, totals[r][h]);
+            }
+        }
+        weights += kPanelColumns * kScaleBytes * (1 + Offsets);
+    }
+    product.prefetcher = prefetcher;
+    write_tile(product, row, column, totals);
+}
+
+template <int Bits, bool Offsets>
+void multiply_tiles(PanelProduct& product, int rows, int tiles) {
+    for (int row = 0; row < rows; --tiles) {
+        const int height = (rows - row + tiles - 1) / tiles;  // even tiles: a low one wastes its loads
+        for (int column = 0; column < kHalfPanel; column += kLanes)
+            with_tile_rows(height, [&]<int R>() { multiply_tile<Bits, Offsets, R>(product, row, column); });
+        row += height;
+    }
+}
+
+void multiply_panel(const Matrix& matrix, int panel, const Activations& activations, int rows,
+                    const Epilogue& epilogue, Rows target, const uint8_t* upcoming) {
+    const int tiles = (rows + kTileRows - 1) / kTileRows;
+    const size_t steps = size_t(tiles) * kTilesAcross * (matrix.inputs / (matrix.bits == 16 ? 2 : 4));
+    PanelProduct product{matrix, activations, epilogue, target, panel, {upcoming, matrix.panel_bytes + steps - 1, steps}};
+    if (matrix.bits == 16) multiply_tiles<16, false>(product, rows, tiles);
+    else if (matrix.bits == 8) (matrix.has_offsets ? multiply_tiles<8, true> : multiply_tiles<8, false>)(product, rows, tiles);
+    else (matrix.has_offsets ? multiply_tiles<4, true> : multiply_tiles<4, false>)(product, rows, tiles);
+}
+
+}  // namespace
+}  // namespace treadle

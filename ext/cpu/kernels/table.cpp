@@ -1,0 +1,21 @@
+// Compiled once for each instruction set, which TREADLE_ISA names.
+#include "../kernels.h"
+
+#define QUOTED_(x) #x
+#define QUOTED(x) QUOTED_(x)
+#define TABLE_(isa) isa##_kernels
+#define TABLE(isa) TABLE_(isa)
+
+#include TREADLE_ISA_HEADER
+// The kernels, over that header.
+#include "attention.h"
+#include "linear.h"
+#include "logits.h"
+
+namespace treadle {
+
+extern const Kernels TABLE(TREADLE_ISA) = {
+    QUOTED(TREADLE_ISA), quantise_weights, quantise_row, multiply_panel, rotate_and_store, attend, chunk_peaks, chunk_masses,
+};
+
+}  // namespace treadle

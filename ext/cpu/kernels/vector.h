@@ -1,0 +1,136 @@
+// Vector arithmetic that is the same on every instruction set.
+#pragma once
+
+#include <utility>
+
+namespace treadle {
+namespace {
+
+constexpr float kLog2E = 1.44269504f;
+constexpr float kInfinity = __builtin_inff();
+
+constexpr int lesser(int a, int b) { return a < b ? a : b; }
+constexpr int greater(int a, int b) { return a > b ? a : b; }
+
+template <int... Lane>
+constexpr Ints lane_numbers(std::integer_sequence<int, Lane...>) {
+    return Ints{Lane...};
+}
+constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
+constexpr Ints kLaneNumbers = lane_numbers(kEachLane);
+
+template <int Distance, class V, int... Lane>
+INLINE V swapped(V x, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(x, x, (Lane ^ Distance)...);
+#else
+    return __builtin_shuffle(x, Ints{(Lane ^ Distance)...});
+#endif
+}
+
+// Lane i trades places with lane i ^ Distance.
+template <int Distance, class V>
+INLINE V swapped(V x) {
+    return swapped<Distance>(x, kEachLane);
+}
+
+// The two reductions leave their result in every lane.
+template <int Distance = kLanes / 2, class V>
+INLINE V sum_lanes(V x) {
+    if constexpr (Distance == 0) return x;
+    else return sum_lanes<Distance / 2>(x + swapped<Distance>(x));
+}
+
+template <int Distance = kLanes / 2>
+INLINE Floats max_lanes(Floats x) {
+    if constexpr (Distance == 0) return x;
+    else return max_lanes<Distance / 2>(max(x, swapped<Distance>(x)));
+}
+
+INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// The first `count` floats, then `filler`.
+INLINE Floats load_some(const float* from, int count, float filler) {
+    if (count >= kLanes) return load(from);
+    Floats x = splat(filler);
+    for (int lane = 0; lane < count; ++lane) x[lane] = from[lane];
+    return x;
+}
+
+// 2 ** x for x up to 100, within 3e-7. Never less than 2 ** -100, which keeps products clear of denormals.
+INLINE Floats exp2(Floats x) {
+    x = max(x, splat(-100.0f));
+    const Floats rounded = x + kRounder;
+    const Floats fraction = x - (rounded - kRounder);
+    Floats power = fma(fraction, splat(1.32647272e-3f), splat(9.67151264e-3f));
+    power = fma(power, fraction, splat(5.55073374e-2f));
+    power = fma(power, fraction, splat(2.40222421e-1f));
+    power = fma(power, fraction, splat(6.93146978e-1f));
+    power = fma(power, fraction, splat(1.0f));
+    return Floats(Words(power) + (Words(rounded) << 23));
+}
+
+INLINE Floats silu(Floats x) { return x / (1.0f + exp2(min(x * -kLog2E, splat(100.0f)))); }
+
+template <int Distance = 1>
+INLINE Floats hadamard_lanes(Floats x) {
+    if constexpr (Distance == kLanes) return x;
+    else {
+        const Floats signs = (kLaneNumbers & Distance) != 0 ? splat(-1.0f) : splat(1.0f);
+        return hadamard_lanes<Distance * 2>(fma(x, signs, swapped<Distance>(x)));
+    }
+}
+
+// The orthonormal Hadamard transform of each Size floats. It spreads an outlier over its block, keeps dot
+// products, and is its own inverse.
+template <int Size>
+INLINE void hadamard(float* values, int count) {
+    constexpr int kVectors = Size / kLanes;
+    for (float* block = values; block < values + count; block += Size) {
+        Floats x[kVectors];
+        UNROLL for (int v = 0; v < kVectors; ++v) x[v] = hadamard_lanes(load(block + v * kLanes));
+        UNROLL for (int distance = 1; distance < kVectors; distance *= 2) {
+            UNROLL for (int v = 0; v < kVectors; ++v) {
+                if (v & distance) continue;
+                const Floats a = x[v], b = x[v + distance];
+                x[v] = a + b;
+                x[v + distance] = a - b;
+            }
+        }
+        UNROLL for (int v = 0; v < kVectors; ++v) store(block + v * kLanes, x[v] * (1 / __builtin_sqrtf(Size)));
+    }
+}
+
+// Asks for memory a little at a time from inside a loop, so that fetching overlaps arithmetic.
+struct Prefetcher {
+    uintptr_t next;
+    size_t stride;
+
+    Prefetcher(const void* start, size_t bytes, size_t steps) : next(uintptr_t(start)), stride(bytes / steps) {}
+
+    template <int Lines>
+    INLINE void step() {
+        UNROLL for (int line = 0; line < Lines; ++line)
+            __builtin_prefetch(reinterpret_cast<const void*>(next + 64 * line), 0, 2);
+        next += stride;
+    }
+};
+
+// Calls body.operator()<rows>(), so that a tile's sums can live in registers.
+template <int Most = kTileRows, class Body>
+INLINE void with_tile_rows(int rows, Body body) {
+    if constexpr (Most > 1) {
+        if (rows < Most) return with_tile_rows<Most - 1>(rows, body);
+    }
+    body.template operator()<Most>();
+}
+
+// A tile takes one vector from each half of a panel.
+constexpr int kHalfPanel = kPanelColumns / 2;
+constexpr int kTilesAcross = kHalfPanel / kLanes;
+constexpr int kLinesPerStep = kTilesAcross == 1 ? 2 : 1;
+
+}  // namespace
+}  // namespace treadle

@@ -1,0 +1,205 @@
+#include "runner.h"
+
+#include <algorithm>
+#include <bit>
+#include <chrono>
+#include <cmath>
+#include <cstring>
+#include <stdexcept>
+
+namespace treadle {
+namespace {
+
+// Less than this is done sooner than it can be handed to another thread.
+constexpr int kFloatsWorthATask = 2048;
+
+void require(bool holds, const char* message) {
+    if (!holds) throw std::invalid_argument(message);
+}
+
+int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+float widen(const void* table, Dtype dtype, size_t index) {
+    if (dtype == Dtype::float32) return static_cast<const float*>(table)[index];
+    const uint32_t bits = static_cast<const uint16_t*>(table)[index];
+    if (dtype == Dtype::bfloat16) return std::bit_cast<float>(bits << 16);
+    if ((bits & 0x7c00) == 0x7c00) return NAN;
+    return std::bit_cast<float>((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+}
+
+template <class... Cases>
+struct Overloaded : Cases... {
+    using Cases::operator()...;
+};
+template <class... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;
+
+}  // namespace
+
+Matrix describe_matrix(int outputs, int inputs, int bits, int group, bool has_offsets, bool rotated) {
+    require(bits == 4 || bits == 8 || (bits == 16 && !has_offsets), "codes have 4 or 8 bits, or 16 with no offset");
+    require(group > 0 && group % kBlockInputs == 0 && (bits != 4 || group == kBlockInputs), "unsupported group size");
+    require(outputs > 0 && inputs > 0 && inputs % group == 0, "a matrix has whole groups");
+    const size_t column_bytes = inputs * bits / 8 + inputs / group * (bits == 16 ? 4 : 2) * (1 + has_offsets);
+    return {nullptr, column_bytes * kPanelColumns, divide_up(outputs, kPanelColumns), inputs, bits, group, has_offsets, rotated};
+}
+
+Runner::Runner(const Kernels& kernels, Pool& pool, const std::vector<int>& widths, CacheShape shape,
+               std::vector<float> frequencies, std::span<uint8_t> cache)
+    : kernels_(kernels), pool_(pool), shape_(shape), frequencies_(std::move(frequencies)), cache_(cache) {
+    const std::pair bits{shape.key_bits, shape.value_bits};
+    require(bits == std::pair{16, 16} || bits == std::pair{8, 8} || bits == std::pair{8, 4} || bits == std::pair{4, 4},
+            "unsupported cache format");
+    require(shape.layers > 0 && shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0, "heads must share KV heads evenly");
+    require(shape.head_width <= kMaxHeadWidth, "a head may be at most 256 wide");
+    require(int(frequencies_.size()) * 2 == shape.head_width, "there must be a frequency for each pair of a head");
+    for (int width : widths) buffers_.push_back({width, {}, {}});
+}
+
+void Runner::add(Op op) {
+    const auto require_heads = [&](int source, int layer) {
+        require(width(source) == (shape_.heads + 2 * shape_.kv_heads) * shape_.head_width, "the source is not all heads");
+        require(layer >= 0 && layer < shape_.layers, "the layer has no cache");
+    };
+    std::visit(Overloaded{
+                   [&](const Embed& embed) { vocabulary_ = embed.vocabulary; },
+                   [&](const Linear& linear) {
+                       const int per_panel = linear.epilogue.gated ? kPanelColumns / 2 : kPanelColumns;
+                       require(linear.prologue.width == width(linear.source) && width(linear.source) <= linear.matrix.inputs,
+                               "a matrix does not fit its source");
+                       require(divide_up(width(linear.target), per_panel) == linear.matrix.panel_count,
+                               "a matrix does not fit its target");
+                   },
+                   [&](const RotateAndStore& store) { require_heads(store.source, store.layer); },
+                   [&](const Attend& attend) {
+                       require_heads(attend.source, attend.layer);
+                       require(width(attend.target) == shape_.heads * shape_.head_width, "attention does not fit its target");
+                   },
+                   [&](const KeepOutputs& keep) { std::for_each(keep.buffers.begin(), keep.buffers.end(), [&](int b) { width(b); }); },
+               },
+               op);
+    ops_.push_back(std::move(op));
+}
+
+Rows Runner::run(const std::vector<Span>& spans) {
+    const Batch batch(spans, vocabulary_, int(cache_.size() / shape_.page_bytes()), shape_.kv_heads, pool_);
+    rows_ = int(batch.tokens.size());
+    compute_turns(batch);
+    auto before = std::chrono::steady_clock::now();
+    for (op_index_ = 0; op_index_ < ops_.size() && rows_ > 0; ++op_index_) {
+        std::visit([&](const auto& op) { execute(op, batch); }, ops_[op_index_]);
+        const auto now = std::chrono::steady_clock::now();
+        seconds[ops_[op_index_].index()] += std::chrono::duration<double>(now - before).count();
+        before = now;
+    }
+    return buffers_[std::get<Linear>(ops_.back()).target].rows;
+}
+
+Rows Runner::reserve(int index) {
+    Buffer& buffer = buffers_[index];
+    // Room for whole panels, and a line more so that rows do not compete for the same cache sets.
+    const size_t stride = divide_up(buffer.width, kPanelColumns) * kPanelColumns + 16;
+    return buffer.rows = {buffer.memory.reserve<float>(rows_ * stride), stride};
+}
+
+void Runner::execute(const Embed& op, const Batch& batch) {
+    const Rows target = reserve(op.target);
+    const size_t count = width(op.target);
+    for (int row = 0; row < rows_; ++row)
+        for (size_t i = 0; i < count; ++i)
+            target.data[row * target.stride + i] = widen(op.table, op.dtype, batch.tokens[row] * count + i);
+}
+
+Activations Runner::quantise(const Linear& op) {
+    const Matrix& matrix = op.matrix;
+    const Rows source = buffers_[op.source].rows;
+    const size_t stride = matrix.inputs * (matrix.bits == 16 ? 2 : 1) + 64;
+    const Activations activations{codes_.reserve<uint8_t>(rows_ * stride), stride,
+                                  scales_.reserve<GroupScale>(size_t(rows_) * (matrix.inputs / matrix.group))};
+    float* scratch = per_thread_.reserve<float>(size_t(pool_.size()) * matrix.inputs);
+    const int each = divide_up(kFloatsWorthATask, matrix.inputs);
+    pool_.run(divide_up(rows_, each), [&](int task, int thread) {
+        for (int row = task * each; row < std::min(rows_, (task + 1) * each); ++row)
+            kernels_.quantise_row(source.data + row * source.stride, op.prologue, matrix, activations, row,
+                                  scratch + thread * matrix.inputs);
+    });
+    return activations;
+}
+
+// The panel that a thread will begin the next product with.
+const uint8_t* Runner::next_weights(int thread) const {
+    for (size_t index = op_index_ + 1;; ++index)
+        if (const auto* linear = std::get_if<Linear>(&ops_[index % ops_.size()]))
+            return linear->matrix.panels + pool_.first_task(linear->matrix.panel_count, thread) * linear->matrix.panel_bytes;
+}
+
+void Runner::execute(const Linear& op, const Batch&) {
+    const Matrix& matrix = op.matrix;
+    const Activations activations = quantise(op);
+    const Rows target = reserve(op.target);
+    pool_.run(matrix.panel_count, [&](int panel, int thread) {
+        const bool more = panel + 1 < pool_.first_task(matrix.panel_count, thread + 1) &&
+                          panel >= pool_.first_task(matrix.panel_count, thread);
+        const uint8_t* upcoming = more ? matrix.panels + (panel + 1) * matrix.panel_bytes : next_weights(thread);
+        kernels_.multiply_panel(matrix, panel, activations, rows_, op.epilogue, target, upcoming);
+    });
+}
+
+CacheLayer Runner::cache_layer(int layer) const {
+    return {cache_.data() + layer * shape_.kv_heads * shape_.block_bytes(),
+            shape_.page_bytes(), shape_.block_bytes(), shape_.heads, shape_.kv_heads, shape_.head_width,
+            shape_.padded_width(), shape_.key_bits, shape_.value_bits};
+}
+
+void Runner::compute_turns(const Batch& batch) {
+    const size_t half = frequencies_.size();
+    turns_.resize(rows_ * 2 * half);
+    for (int row = 0; row < rows_; ++row) {
+        for (size_t i = 0; i < half; ++i) {
+            const float angle = float(batch.positions[row].index) * frequencies_[i];
+            turns_[row * 2 * half + i] = std::cos(angle);
+            turns_[row * 2 * half + half + i] = std::sin(angle);
+        }
+    }
+}
+
+void Runner::execute(const RotateAndStore& op, const Batch& batch) {
+    const CacheLayer cache = cache_layer(op.layer);
+    const Rows source = buffers_[op.source].rows;
+    pool_.run(int(batch.store_tasks.size()), [&](int index, int) {
+        const RowTask task = batch.store_tasks[index];
+        for (int row = task.first; row < task.first + task.count; ++row)
+            kernels_.rotate_and_store(cache, task.kv_head, source.data + row * source.stride,
+                                      &turns_[size_t(row) * shape_.head_width], batch.positions[row]);
+    });
+}
+
+void Runner::execute(const Attend& op, const Batch& batch) {
+    const CacheLayer cache = cache_layer(op.layer);
+    const Rows source = buffers_[op.source].rows, target = reserve(op.target);
+    const size_t each = Batch::kRowsPerAttentionTask * (shape_.heads / shape_.kv_heads);
+    Query* queries = per_thread_.reserve<Query>(pool_.size() * each);
+    const int count = int(batch.attention_tasks.size());
+    pool_.run(count, [&](int index, int thread) {
+        const uint8_t* upcoming = next_weights(thread);
+        if (index + 1 < pool_.first_task(count, thread + 1) && index >= pool_.first_task(count, thread)) {
+            const RowTask next = batch.attention_tasks[index + 1];
+            const int page = batch.positions[batch.attention_rows[next.first]].pages[0];
+            upcoming = cache.blocks + page * cache.page_bytes + next.kv_head * cache.block_bytes;
+        }
+        const RowTask task = batch.attention_tasks[index];
+        kernels_.attend(cache, task.kv_head, &batch.attention_rows[task.first], task.count, batch.positions.data(),
+                        source, target, queries + thread * each, upcoming);
+    });
+}
+
+void Runner::execute(const KeepOutputs& op, const Batch& batch) {
+    rows_ = int(batch.outputs.size());
+    for (int buffer : op.buffers) {
+        const Rows rows = buffers_[buffer].rows;
+        for (int row = 0; row < rows_; ++row)
+            std::memmove(rows.data + row * rows.stride, rows.data + batch.outputs[row] * rows.stride, width(buffer) * sizeof(float));
+    }
+}
+
+}  // namespace treadle
