@@ -75,8 +75,8 @@ def _numbered_lines(stream: IO[bytes], name: str) -> Iterator[tuple[int, str]]:
             return
         if _NOT_TEXT.search(line):
             raise PromptFileError(
-                f"{name}:{number}: this is not UTF-8 text. If the file is in another encoding, "
-                "save it as UTF-8; if it is compressed or binary, unpack or export it"
+                f"{name}:{number}: this is not UTF-8 text, or it holds a NUL byte. If the file is in "
+                "another encoding, save it as UTF-8; if it is compressed or binary, unpack or export it"
             )
         while piece and not piece.endswith("\n"):
             piece = text.readline(MAX_RECORD_CHARACTERS)

@@ -1,0 +1,1 @@
+"""The `treadle` command: a dashboard and plain terminal modes over the engine."""

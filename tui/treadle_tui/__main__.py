@@ -1,0 +1,3 @@
+from treadle_tui.cli import main
+
+main()

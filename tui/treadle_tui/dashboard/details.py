@@ -1,0 +1,169 @@
+"""One job in full: its figures and settings, its prompt, and its output as it grows."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import msgspec
+from rich.segment import Segment
+from rich.style import Style
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Container
+from textual.content import Content
+
+from treadle.request import Request
+from treadle.runs.records import CONTENT_FIELDS
+from treadle_tui.board import Board
+from treadle_tui.dashboard.canvas import Canvas
+from treadle_tui.dashboard.drawing import Line, fit, head, wrap
+from treadle_tui.dashboard.palette import Palette, Palettes
+from treadle_tui.job import Job
+from treadle_tui.text import counted, draft_outcome, duration, rate
+
+# Wrapping is done on the thread that shares the interpreter with the engine.
+MAX_SHOWN_CHARACTERS = 200_000
+LABEL_CELLS = 10
+ID_CELLS = 32
+
+Paragraph = tuple[str, str, Style]  # a label or "", the text, and its style
+
+
+class Pane(Canvas, can_focus=True):
+    """Wrapped text that scrolls. While text grows its end stays in view, unless it is scrolled up."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("k", "scroll_up", show=False),
+        Binding("j", "scroll_down", show=False),
+        Binding("g", "scroll_home", show=False),
+        Binding("G", "scroll_end", show=False),
+        Binding("left,h", "app.select(-1)", "other job", key_display="←→"),
+        Binding("right,l", "app.select(1)", show=False),
+    ]
+
+    def __init__(self, id: str, ink: Palette):
+        super().__init__(id=id)
+        self._ink = ink
+        self._growing = self._at_end = False
+        self._paragraphs: list[Paragraph] = []
+        self._wrapped: list[Paragraph] = []
+
+    def show(self, paragraphs: list[Paragraph]) -> None:
+        if paragraphs != self._paragraphs:
+            self._paragraphs = paragraphs
+            self._rewrap()
+
+    def rewind(self, growing: bool) -> None:
+        self.scroll_to(y=0, animate=False)
+        self._growing = self._at_end = growing
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        top, ink = round(self.scroll_y), self._ink
+        lines = [
+            fit([Segment(label, ink.muted), Segment(text, style)], width, ink)
+            for label, text, style in self._wrapped[top : top + height]
+        ]
+        return lines + [fit([], width, ink)] * (height - len(lines))
+
+    def on_resize(self) -> None:
+        self._rewrap()
+
+    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
+        self._at_end = self._growing and round(new_value) >= self.max_scroll_y
+        super().watch_scroll_y(old_value, new_value)
+
+    def _rewrap(self) -> None:
+        width = self.scrollable_content_region.width - 1
+        if width <= 0:
+            return
+        self._wrapped = []
+        for label, text, style in self._paragraphs:
+            indent = LABEL_CELLS if label else 0
+            for index, line in enumerate(wrap(_abridged(text), width - indent)):
+                self._wrapped.append((("" if index else label).ljust(indent), line, style))
+        self.set_line_count(len(self._wrapped))
+        if self._at_end:
+            self.scroll_to(y=self.max_scroll_y, animate=False, force=True)
+        self.redraw()
+
+
+class Details(Container):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape,enter", "app.close_details", "back"),
+        Binding("tab", "app.focus_next", "next pane"),
+    ]
+
+    def __init__(self, board: Board, palettes: Palettes):
+        super().__init__()
+        self._board = board
+        self._ink = palettes.plain
+        self._job: Job | None = None
+        self._facts = Pane("facts", self._ink)
+        self._prompt = Pane("prompt", self._ink)
+        self.output = Pane("output", self._ink)
+        panes = (self._facts, self._prompt, self.output)
+        self._frames = {pane: Container(pane, id=f"{pane.id}-frame", classes="frame") for pane in panes}
+        self._frames[self._prompt].border_title = "prompt"
+        self._frames[self.output].border_title = "output"
+
+    def compose(self) -> ComposeResult:
+        yield from self._frames.values()
+
+    def show(self, job: Job) -> None:
+        ink = self._ink
+        if job is not self._job:
+            self._job = job
+            name = "" if job.id == str(job.number) else f"  {head(job.id, ID_CELLS).rstrip()}"
+            self._frames[self._facts].border_title = Content(f"job {job.number}{name}")
+            for pane in self._frames:
+                pane.rewind(growing=pane is self.output and not job.result)
+            turns = [(head(role, LABEL_CELLS - 1).rstrip(), text, ink.text) for role, text in job.turns()]
+            self._prompt.show(turns)
+        self._facts.show(list(_facts(job, self._board.why_waiting(job), ink)))
+        self.output.show([("", job.text, ink.text)])
+
+
+def _facts(job: Job, reason: str, ink: Palette) -> Iterator[Paragraph]:
+    why = job.error or reason
+    yield "stage", f"{job.stage}: {why}" if why else job.stage, ink.stage(job.stage)
+    if job.prompt_tokens:
+        tokens = f"{job.prompt_tokens:,} prompt, {job.cached_tokens:,} cached, "
+        tokens += f"{job.new_tokens:,} of {job.max_new_tokens:,} new"
+        yield "tokens", tokens + (f", {rate(speed)} tok/s" if (speed := job.tokens_per_s) else ""), ink.text
+        queue, prefill, decode = map(duration, job.timings(time.perf_counter()))
+        yield "time", f"queue {queue}, prefill {prefill}, decode {decode}", ink.text
+    if job.draft_tokens:
+        yield "drafts", draft_outcome(job.accepted_draft_tokens, job.draft_tokens), ink.text
+    if job.preemptions:
+        yield "preempted", counted(job.preemptions, "time"), ink.text
+    request = job.request
+    if isinstance(request, Request):
+        yield "settings", _listed(_settings(request)), ink.text
+    if request.meta:
+        yield "meta", _listed(dict(request.meta)), ink.text
+    if request.origin:
+        yield "from", request.origin, ink.text
+
+
+def _settings(request: Request) -> dict[str, Any]:
+    """The sampling settings, and whatever else is switched on."""
+    sampling = msgspec.structs.asdict(request.sampling)
+    shown_elsewhere = {"id", "system", "max_new_tokens", *CONTENT_FIELDS, *sampling}
+    others = {name: value for name, value in request.to_fields().items() if name not in shown_elsewhere}
+    return {name: value for name, value in sampling.items() if value is not None} | {
+        name: value for name, value in others.items() if value or name in {"seed", "add_bos"}
+    }
+
+
+def _listed(fields: dict[str, Any]) -> str:
+    return (
+        " ".join(f"{name}={msgspec.json.encode(value).decode()}" for name, value in fields.items())
+        or "defaults"
+    )
+
+
+def _abridged(text: str) -> str:
+    if (extra := len(text) - MAX_SHOWN_CHARACTERS) <= 0:
+        return text
+    half = MAX_SHOWN_CHARACTERS // 2
+    return f"{text[:half]}\n\n… {counted(extra, 'character')} not shown …\n\n{text[-half:]}"

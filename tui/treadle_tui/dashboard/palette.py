@@ -1,0 +1,69 @@
+"""The dashboard's colours."""
+
+from functools import cache
+
+from rich.style import Style
+from textual.color import Color
+from textual.theme import Theme
+
+THEME = Theme(
+    name="treadle",
+    primary="#7aa2f7",
+    secondary="#bb9af7",
+    accent="#ff9e64",
+    success="#9ece6a",
+    warning="#e0af68",
+    error="#f7768e",
+    foreground="#d5daf0",
+    background="#15161e",
+    surface="#15161e",
+    panel="#232637",
+    variables={"footer-key-foreground": "#ff9e64"},
+)
+
+
+class Palette:
+    """A theme's colours on one background. Each style is complete, so drawing never has to combine two."""
+
+    def __init__(self, theme: Theme, background: Color):
+        foreground = _colour(theme.foreground)
+
+        def ink(colour: Color, bold: bool = False) -> Style:
+            return Style(color=colour.rich_color, bgcolor=background.rich_color, bold=bold or None)
+
+        self.text = ink(foreground)
+        self.strong = ink(foreground, bold=True)
+        self.settled = ink(background.blend(foreground, 0.74))
+        self.muted = ink(background.blend(foreground, 0.58))
+        self.faint = ink(background.blend(foreground, 0.22))
+        self.brand = ink(_colour(theme.accent), bold=True)
+        self.done = ink(_colour(theme.primary))
+        self.cached = ink(_colour(theme.secondary))
+        self.done_earlier = ink(background.blend(_colour(theme.primary), 0.55))
+        self.cached_earlier = ink(background.blend(_colour(theme.secondary), 0.55))
+        self.generating = ink(_colour(theme.success))
+        self.prefill = ink(_colour(theme.warning))
+        self.error = ink(_colour(theme.error))
+        self._stages = {
+            "waiting": self.muted,
+            "prefill": self.prefill,
+            "generating": self.generating,
+            "cancelled": self.muted,
+            "error": self.error,
+        }
+
+    def stage(self, name: str) -> Style:
+        return self._stages.get(name, self.done)
+
+
+class Palettes:
+    def __init__(self, theme: Theme):
+        background = _colour(theme.background)
+        self.plain = Palette(theme, background)
+        self.band = Palette(theme, _colour(theme.panel))
+        self.selected = Palette(theme, background.blend(_colour(theme.primary), 0.2))
+
+
+@cache
+def _colour(name: str) -> Color:
+    return Color.parse(name)

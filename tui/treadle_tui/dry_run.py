@@ -1,0 +1,42 @@
+"""`--dry-run`: each prompt as the model would see it. No weights are loaded."""
+
+from typing import Any
+
+import msgspec
+
+from treadle.checkpoint import Checkpoint
+from treadle.errors import RequestError
+from treadle.preparation import Preparer
+from treadle.request import Request, Unreadable
+from treadle_tui import terminal
+from treadle_tui.plan import Plan
+from treadle_tui.session import ExitStatus
+from treadle_tui.text import UNPRINTABLE, visible
+
+
+def print_prompts(plan: Plan) -> ExitStatus:
+    plan.announce()
+    checkpoint = Checkpoint.open(plan.model)
+    preparer = Preparer(checkpoint, seed=plan.options.seed, cache_tokens=plan.options.cache_tokens)
+    status = ExitStatus.FINISHED
+    for number, request in enumerate(plan.requests, 1):
+        line: dict[str, Any] = {"id": str(number) if request.id is None else request.id}
+        try:
+            line |= _rendered(request, preparer, checkpoint)
+        except RequestError as error:
+            line["error"] = f"{request.origin}: {error}"
+            terminal.complain(visible(line["error"]))
+            status = ExitStatus.SOME_FAILED
+        # As escapes these characters cannot disturb a terminal, and the JSON still means the same.
+        print(UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(line).decode()))
+    return status
+
+
+def _rendered(request: Request | Unreadable, preparer: Preparer, checkpoint: Checkpoint) -> dict[str, Any]:
+    if isinstance(request, Unreadable):
+        raise RequestError(request.error)
+    prepared = preparer.prepare(request)
+    text = prepared.text
+    if text is None:
+        text = checkpoint.tokenizer.decode(prepared.token_ids, skip_special_tokens=False)
+    return {"prompt": text, "prompt_tokens": len(prepared.token_ids)}

@@ -1,0 +1,85 @@
+"""What a front end knows about one job."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from treadle.events import Result
+from treadle.request import Request, Unreadable
+from treadle.runs.report import ratio
+
+
+class Job(Struct, gc=False):
+    number: int
+    id: str
+    request: Request | Unreadable  # as submitted, and then as the engine resolved it
+    stage: str = "waiting"  # "prefill", "generating", and then the finish reason
+    reason: str = ""  # its own reason for getting no work
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    computed: int = 0
+    to_compute: int = 0  # after a preemption, more than the prompt
+    max_new_tokens: int = 0  # 0 until the engine has accepted the job
+    new_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    preemptions: int = 0
+    text: str = ""
+    queued_at: float | None = None
+    started_at: float | None = None
+    first_token_at: float | None = None
+    last_token_at: float = 0.0
+    result: Result | None = None  # without its per-token lists
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        if self.new_tokens < 2:
+            return None
+        if self.result:
+            return ratio(self.new_tokens - 1, self.result.decode_s)
+        return ratio(self.new_tokens - 1, self.last_token_at - (self.first_token_at or 0.0))
+
+    @property
+    def draft_efficiency(self) -> float | None:
+        return ratio(self.accepted_draft_tokens, self.draft_tokens)
+
+    @property
+    def error(self) -> str | None:
+        return self.result.error if self.result else None
+
+    def timings(self, now: float) -> tuple[float | None, float | None, float | None]:
+        """Seconds in the queue, in prefill and in decode: so far, or None for a stage not reached."""
+        if self.result:
+            return self.result.queue_s, self.result.prefill_s, self.result.decode_s
+
+        def between(start: float | None, end: float | None) -> float | None:
+            return None if start is None else max(0.0, (now if end is None else end) - start)
+
+        return (
+            between(self.queued_at, self.started_at),
+            between(self.started_at, self.first_token_at),
+            between(self.first_token_at, None),
+        )
+
+    def turns(self) -> list[tuple[str, str]]:
+        """The prompt as (role, text) pairs. The role is "" where the prompt is not a chat."""
+        request = self.request
+        if isinstance(request, Unreadable):
+            return []
+        if request.token_ids is not None:
+            return [("", " ".join(map(str, request.token_ids)))]
+        if request.raw and request.prompt is not None:
+            return [("", request.prompt)]
+        messages = request.messages or [{"role": "user", "content": request.prompt or ""}]
+        turns = [(str(message.get("role", "")), _content(message)) for message in messages]
+        if request.system and turns[0][0] != "system":
+            turns.insert(0, ("system", request.system))
+        return turns
+
+
+def _content(message: Mapping[str, Any]) -> str:
+    content = message.get("content")
+    if isinstance(content, list):
+        return "".join(str(part.get("text", part) if isinstance(part, dict) else part) for part in content)
+    return "" if content is None else str(content)
