@@ -37,7 +37,7 @@ double read_rate(int threads, const char* memory) {
         Ints sum{};
         for (const char *at = memory + thread * kBytesPerThread, *end = at + kLength; at < end; at += 64) {
             UNROLL for (int stream = 0; stream < Streams; ++stream) {
-                __builtin_prefetch(at + stream * kLength + 4096, 0, 2);
+                __builtin_prefetch(at + stream * kLength + 4096, 0, 3);
                 sum += load<Ints>(at + stream * kLength);
             }
         }
@@ -50,16 +50,16 @@ double dot_rate(int threads, int products_per_lane) {
     return 2.0 * threads * kDotRounds * kSums * kLanes * products_per_lane / best_seconds(threads, [](int) {
         Ints sums[kSums] = {}, weights = splat(int32_t(sink)), x = weights;
         for (int round = 0; round < kDotRounds; ++round) {
-            UNROLL for (Ints& sum : sums) {
+            UNROLL for (int i = 0; i < kSums; ++i) {
 #if defined(__x86_64__)
                 asm volatile("" : "+v"(x));  // so that no product is computed just once
 #else
                 asm volatile("" : "+w"(x));
 #endif
-                Dot(sum, weights, x);
+                Dot(sums[i], weights, x);
             }
         }
-        for (Ints sum : sums) sink = sum[0];
+        UNROLL for (int i = 0; i < kSums; ++i) sink = sums[i][0];
     });
 }
 

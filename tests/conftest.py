@@ -20,3 +20,10 @@ def smol():
 def model_copy(tiny_model, tmp_path):
     """The path of a copy of `tiny_model` that a test may change."""
     return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_weight_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TREADLE_CACHE", str(tmp_path_factory.mktemp("treadle-cache")))
+        yield

@@ -45,8 +45,14 @@ void Batch::plan_attention(const std::vector<Span>& spans, int kv_heads, const P
     std::transform_exclusive_scan(spans.begin(), spans.end(), first_rows.begin(), 0, std::plus(), std::mem_fn(&Span::rows));
     std::sort(order.begin(), order.end(),
               [&](int a, int b) { return std::ranges::lexicographical_compare(spans[a].pages, spans[b].pages); });
-    for (int s : order)
+    Tokens previous;
+    for (int s : order) {
         for (int row = 0; row < spans[s].rows(); ++row) attention_rows.push_back(first_rows[s] + row);
+        if (spans[s].rows() > kRowsPerAttentionTask) continue;
+        const Tokens pages = spans[s].pages.first(pages_of(positions[attention_rows.back()]));
+        decode_pages.insert(decode_pages.end(), std::ranges::mismatch(pages, previous).in1, pages.end());
+        previous = pages;
+    }
 
     // No task may be so large a part of the whole that one thread is left to finish it alone.
     int64_t whole = 0;

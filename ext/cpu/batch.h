@@ -40,6 +40,8 @@ struct Batch {
     // Rows that read the same pages are neighbours here, and each thread's tasks go from long to short.
     std::vector<int> attention_rows;
     std::vector<RowTask> attention_tasks;
+    // Those read by so few rows that fetching them takes longer than using them, each once.
+    std::vector<int32_t> decode_pages;
 
 private:
     void plan_attention(const std::vector<Span>& spans, int kv_heads, const Pool& pool);

@@ -12,6 +12,7 @@ namespace treadle {
 
 constexpr int kPanelColumns = 32;
 constexpr int kBlockInputs = 64;  // groups and rotations cover whole blocks
+constexpr int kLineBytes = 64;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadWidth = 256;
 constexpr int kChunkLogits = 128;
@@ -40,11 +41,18 @@ struct GroupScale {
     int32_t start;  // cancels the middle of 8-bit weights
 };
 
-// Rows quantised to meet one matrix: 16-bit codes for 16-bit weights, otherwise 8-bit.
+// Rows quantised to meet one matrix: 16-bit codes for 16-bit weights, otherwise 8-bit. Rows are interleaved
+// a cache line at a time, so that a tile reaches all of its rows from one pointer.
 struct Activations {
-    uint8_t* codes;
-    size_t stride;
-    GroupScale* scales;  // [row][group]
+    uint8_t* codes;      // [line][row][kLineBytes]
+    GroupScale* scales;  // [group][row]
+    size_t rows;         // that there is room for
+};
+
+// Memory that will be needed soon.
+struct Upcoming {
+    const uint8_t* start;
+    size_t bytes;
 };
 
 struct Prologue {
@@ -100,9 +108,9 @@ struct Kernels {
     // `scratch` has room for `matrix.inputs` floats.
     void (*quantise_row)(const float* source, const Prologue&, const Matrix&, const Activations&, int row,
                          float* scratch);
-    // One panel for all rows, fetching a panel's worth of `upcoming` meanwhile.
+    // One panel for all rows, fetching the next weights, and perhaps some cache, meanwhile.
     void (*multiply_panel)(const Matrix&, int panel, const Activations&, int rows, const Epilogue&, Rows target,
-                           const uint8_t* upcoming);
+                           Upcoming weights, Upcoming cache);
 
     // `turn` is the row's cosines, then its sines.
     void (*rotate_and_store)(const CacheLayer&, int kv_head, float* row, const float* turn, Position);

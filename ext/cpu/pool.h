@@ -23,6 +23,11 @@ public:
     // Where a thread's run of `count` tasks begins. The first runs are the longer ones.
     int first_task(int count, int thread) const { return count / size() * thread + std::min(thread, count % size()); }
 
+    // Whether the thread that does this task will go on to the next, unless that is stolen.
+    bool runs_on(int count, int thread, int task) const {
+        return task >= first_task(count, thread) && task + 1 < first_task(count, thread + 1);
+    }
+
     // Calls body(task, thread) for each task below `count`. The body must not throw.
     template <class Body>
     void run(int count, const Body& body) {

@@ -27,6 +27,10 @@ float widen(const void* table, Dtype dtype, size_t index) {
     return std::bit_cast<float>((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
 }
 
+Upcoming panel_of(const Matrix& matrix, int panel) {
+    return {matrix.panels + panel * matrix.panel_bytes, matrix.panel_bytes};
+}
+
 template <class... Cases>
 struct Overloaded : Cases... {
     using Cases::operator()...;
@@ -46,7 +50,8 @@ Matrix describe_matrix(int outputs, int inputs, int bits, int group, bool has_of
 
 Runner::Runner(const Kernels& kernels, Pool& pool, const std::vector<int>& widths, CacheShape shape,
                std::vector<float> frequencies, std::span<uint8_t> cache)
-    : kernels_(kernels), pool_(pool), shape_(shape), frequencies_(std::move(frequencies)), cache_(cache) {
+    : kernels_(kernels), pool_(pool), shape_(shape), frequencies_(std::move(frequencies)), cache_(cache),
+      read_ahead_(pool.size()) {
     const std::pair bits{shape.key_bits, shape.value_bits};
     require(bits == std::pair{16, 16} || bits == std::pair{8, 8} || bits == std::pair{8, 4} || bits == std::pair{4, 4},
             "unsupported cache format");
@@ -69,6 +74,8 @@ void Runner::add(Op op) {
                                "a matrix does not fit its source");
                        require(divide_up(width(linear.target), per_panel) == linear.matrix.panel_count,
                                "a matrix does not fit its target");
+                       const bool in_a_layer = std::ranges::none_of(ops_, [](const Op& o) { return std::holds_alternative<KeepOutputs>(o); });
+                       if (in_a_layer) weight_bytes_ += linear.matrix.panel_count * linear.matrix.panel_bytes;
                    },
                    [&](const RotateAndStore& store) { require_heads(store.source, store.layer); },
                    [&](const Attend& attend) {
@@ -85,6 +92,7 @@ Rows Runner::run(const std::vector<Span>& spans) {
     const Batch batch(spans, vocabulary_, int(cache_.size() / shape_.page_bytes()), shape_.kv_heads, pool_);
     rows_ = int(batch.tokens.size());
     compute_turns(batch);
+    read_ahead(0, batch);
     auto before = std::chrono::steady_clock::now();
     for (op_index_ = 0; op_index_ < ops_.size() && rows_ > 0; ++op_index_) {
         std::visit([&](const auto& op) { execute(op, batch); }, ops_[op_index_]);
@@ -113,9 +121,9 @@ void Runner::execute(const Embed& op, const Batch& batch) {
 Activations Runner::quantise(const Linear& op) {
     const Matrix& matrix = op.matrix;
     const Rows source = buffers_[op.source].rows;
-    const size_t stride = matrix.inputs * (matrix.bits == 16 ? 2 : 1) + 64;
-    const Activations activations{codes_.reserve<uint8_t>(rows_ * stride), stride,
-                                  scales_.reserve<GroupScale>(size_t(rows_) * (matrix.inputs / matrix.group))};
+    const size_t rows = rows_ | 1;  // an odd pitch spreads a row's lines over the cache sets
+    const Activations activations{codes_.reserve<uint8_t>(rows * matrix.inputs * (matrix.bits == 16 ? 2 : 1)),
+                                  scales_.reserve<GroupScale>(rows * (matrix.inputs / matrix.group)), rows};
     float* scratch = per_thread_.reserve<float>(size_t(pool_.size()) * matrix.inputs);
     const int each = divide_up(kFloatsWorthATask, matrix.inputs);
     pool_.run(divide_up(rows_, each), [&](int task, int thread) {
@@ -127,10 +135,10 @@ Activations Runner::quantise(const Linear& op) {
 }
 
 // The panel that a thread will begin the next product with.
-const uint8_t* Runner::next_weights(int thread) const {
+Upcoming Runner::next_weights(int thread) const {
     for (size_t index = op_index_ + 1;; ++index)
         if (const auto* linear = std::get_if<Linear>(&ops_[index % ops_.size()]))
-            return linear->matrix.panels + pool_.first_task(linear->matrix.panel_count, thread) * linear->matrix.panel_bytes;
+            return panel_of(linear->matrix, pool_.first_task(linear->matrix.panel_count, thread));
 }
 
 void Runner::execute(const Linear& op, const Batch&) {
@@ -138,10 +146,11 @@ void Runner::execute(const Linear& op, const Batch&) {
     const Activations activations = quantise(op);
     const Rows target = reserve(op.target);
     pool_.run(matrix.panel_count, [&](int panel, int thread) {
-        const bool more = panel + 1 < pool_.first_task(matrix.panel_count, thread + 1) &&
-                          panel >= pool_.first_task(matrix.panel_count, thread);
-        const uint8_t* upcoming = more ? matrix.panels + (panel + 1) * matrix.panel_bytes : next_weights(thread);
-        kernels_.multiply_panel(matrix, panel, activations, rows_, op.epilogue, target, upcoming);
+        const bool more = pool_.runs_on(matrix.panel_count, thread, panel);
+        Upcoming weights = more ? panel_of(matrix, panel + 1) : next_weights(thread);
+        weights.bytes = std::min(weights.bytes, matrix.panel_bytes);
+        kernels_.multiply_panel(matrix, panel, activations, rows_, op.epilogue, target, weights,
+                                read_ahead_.take(thread, matrix.panel_bytes));
     });
 }
 
@@ -149,6 +158,13 @@ CacheLayer Runner::cache_layer(int layer) const {
     return {cache_.data() + layer * shape_.kv_heads * shape_.block_bytes(),
             shape_.page_bytes(), shape_.block_bytes(), shape_.heads, shape_.kv_heads, shape_.head_width,
             shape_.padded_width(), shape_.key_bits, shape_.value_bits};
+}
+
+void Runner::read_ahead(int layer, const Batch& batch) {
+    if (layer == shape_.layers) return read_ahead_.stop();
+    const CacheLayer cache = cache_layer(layer);
+    read_ahead_.start(cache.blocks, cache.page_bytes, cache.block_bytes * cache.kv_heads, batch.decode_pages,
+                      weight_bytes_ / shape_.layers);
 }
 
 void Runner::compute_turns(const Batch& batch) {
@@ -181,8 +197,8 @@ void Runner::execute(const Attend& op, const Batch& batch) {
     Query* queries = per_thread_.reserve<Query>(pool_.size() * each);
     const int count = int(batch.attention_tasks.size());
     pool_.run(count, [&](int index, int thread) {
-        const uint8_t* upcoming = next_weights(thread);
-        if (index + 1 < pool_.first_task(count, thread + 1) && index >= pool_.first_task(count, thread)) {
+        const uint8_t* upcoming = next_weights(thread).start;
+        if (pool_.runs_on(count, thread, index)) {
             const RowTask next = batch.attention_tasks[index + 1];
             const int page = batch.positions[batch.attention_rows[next.first]].pages[0];
             upcoming = cache.blocks + page * cache.page_bytes + next.kv_head * cache.block_bytes;
@@ -191,6 +207,7 @@ void Runner::execute(const Attend& op, const Batch& batch) {
         kernels_.attend(cache, task.kv_head, &batch.attention_rows[task.first], task.count, batch.positions.data(),
                         source, target, queries + thread * each, upcoming);
     });
+    read_ahead(op.layer + 1, batch);
 }
 
 void Runner::execute(const KeepOutputs& op, const Batch& batch) {

@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "batch.h"
+#include "read_ahead.h"
 
 namespace treadle {
 
@@ -98,8 +99,9 @@ private:
 
     Rows reserve(int buffer);
     Activations quantise(const Linear&);
-    const uint8_t* next_weights(int thread) const;
+    Upcoming next_weights(int thread) const;
     CacheLayer cache_layer(int layer) const;
+    void read_ahead(int layer, const Batch&);
     void compute_turns(const Batch&);
 
     const Kernels& kernels_;
@@ -109,6 +111,8 @@ private:
     std::span<uint8_t> cache_;
     std::vector<Op> ops_;
     int vocabulary_ = 0;
+    size_t weight_bytes_ = 0;  // of the layers
+    ReadAhead read_ahead_;
 
     std::vector<Buffer> buffers_;
     Scratch codes_, scales_, per_thread_;

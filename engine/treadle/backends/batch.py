@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from treadle._cpu import PAGE_TOKENS as PAGE_TOKENS
 from treadle._cpu import Sampler
 
-
 Floats = NDArray[np.float32]
 
 

@@ -11,7 +11,7 @@ from treadle.backends.packing import in_panel_order, pad_outputs
 from treadle.backends.program import Attend, Attention, Embed, KeepOutputs, Linear, Program, RotateAndStore
 from treadle.backends.weights import PackedWeights
 from treadle.checkpoint import Tensors
-from treadle.errors import CheckpointError, OptionError
+from treadle.errors import CheckpointError
 from treadle.events import OnLoading
 from treadle.options import CacheFormat, WeightFormat
 
@@ -47,11 +47,7 @@ class CpuBackend:
         processor = _cpu.Processor(instruction_set, threads)
         shape = cache_shape(attention, kv)
         packed = PackedWeights(program, tensors, weights)
-        if packed.nbytes + pages * shape.page_bytes > (memory := host.usable_memory()):
-            raise OptionError(
-                f"the weights ({packed.nbytes / 1e9:.1f} GB) and a cache of {pages * _cpu.PAGE_TOKENS} tokens "
-                f"({pages * shape.page_bytes / 1e9:.1f} GB) do not fit in {memory / 1e9:.1f} GB of memory"
-            )
+        host.require_memory(weights=packed.nbytes, cache=pages * shape.page_bytes)
         cache = host.reserve_memory(pages * shape.page_bytes)
         self._pages = cache.reshape(pages, -1)
         self.runner = _cpu.Runner(

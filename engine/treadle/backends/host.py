@@ -35,6 +35,14 @@ def usable_memory(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def require_memory(*, weights: int, cache: int) -> None:
+    if weights + cache > (memory := usable_memory()):
+        raise OptionError(
+            f"the weights ({weights / 1e9:.1f} GB) and the cache ({cache / 1e9:.1f} GB) "
+            f"do not fit in {memory / 1e9:.1f} GB of memory"
+        )
+
+
 def instruction_set() -> str:
     available = _cpu.instruction_sets()
     chosen = os.environ.get("TREADLE_ISA") or available[0]

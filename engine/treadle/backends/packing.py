@@ -11,8 +11,8 @@ from treadle._cpu import BLOCK_INPUTS, PANEL_COLUMNS
 from treadle.backends.batch import Floats
 from treadle.options import WeightFormat
 
-# Longer groups leave each 16-bit code less of the 32-bit sum.
-LONGEST_16_BIT_GROUP = 320
+# The end of a group costs arithmetic, but the longer it is, the coarser its codes are.
+LONGEST_GROUP = 256
 
 
 class Format(Struct, frozen=True, kw_only=True):
@@ -23,13 +23,14 @@ class Format(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def choose(cls, weights: WeightFormat, inputs: int, *, is_head: bool) -> Self:
+        padded = round_up(inputs, BLOCK_INPUTS)
+        groups = range(BLOCK_INPUTS, LONGEST_GROUP + 1, BLOCK_INPUTS)
+        longest = max(group for group in groups if padded % group == 0)
         if weights == "stored":
-            padded = round_up(inputs, BLOCK_INPUTS)
-            groups = range(BLOCK_INPUTS, LONGEST_16_BIT_GROUP + 1, BLOCK_INPUTS)
-            return cls(bits=16, group=max(group for group in groups if padded % group == 0))
+            return cls(bits=16, group=longest)
         # An error in the head goes straight into the logits.
         if weights == "q8" or is_head:
-            return cls(bits=8, group=BLOCK_INPUTS, rotated=True)
+            return cls(bits=8, group=longest, rotated=True)
         return cls(bits=4, group=BLOCK_INPUTS, has_offsets=True, rotated=True)
 
     def matrix(self, outputs: int, inputs: int) -> _cpu.Matrix:

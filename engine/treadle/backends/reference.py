@@ -1,5 +1,6 @@
 """The Program in plain float32 PyTorch: what each op means, and the check on the native kernels."""
 
+import math
 from typing import assert_never
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from treadle import _cpu
+from treadle.backends import host
 from treadle.backends.batch import PAGE_TOKENS, Floats, Span
 from treadle.backends.program import (
     LOGITS,
@@ -47,9 +49,14 @@ class ReferenceBackend:
         self._ops = program.ops
         attention = self._attention = program.attention
         self._frequencies = torch.tensor(attention.frequencies, dtype=torch.float32)
-        self._weights = _load(_tensor_names(program), tensors, on_loading)
-        # Left unwritten, so that the system supplies memory only as pages come into use.
         shape = pages * PAGE_TOKENS, attention.kv_heads, attention.head_width
+        names = _tensor_names(program)
+        host.require_memory(
+            weights=4 * sum(math.prod(tensors.shapes[name]) for name in names),
+            cache=4 * 2 * attention.layers * math.prod(shape),
+        )
+        self._weights = _load(names, tensors, on_loading)
+        # Left unwritten, so that the system supplies memory only as pages come into use.
         self._keys = [torch.empty(shape, dtype=torch.float32) for _ in range(attention.layers)]
         self._values = [torch.empty_like(keys) for keys in self._keys]
 

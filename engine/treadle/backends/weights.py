@@ -56,10 +56,9 @@ class PackedWeights:
         if self._weights == "stored":  # as quick to pack as to read back
             return self._pack(processor, on_loading)
         path = self._cache_path(instruction_set)
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size == self.nbytes:
-                on_loading(Loading("load", self.nbytes, self.nbytes))
-                return host.as_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        if (saved := _open_saved(path, self.nbytes)) is not None:
+            on_loading(Loading("load", self.nbytes, self.nbytes))
+            return saved
         packed = self._pack(processor, on_loading)
         with contextlib.suppress(OSError):  # a full or read-only disk only makes the next start slower
             _save(packed, path)
@@ -95,13 +94,21 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TREADLE_CACHE") or platformdirs.user_cache_dir("treadle")) / "weights"
 
 
+def _open_saved(path: Path, size: int) -> NDArray[np.uint8] | None:
+    """None if the file is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+        content = host.as_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        if xxhash.xxh3_128_digest(content[:size].data) == content[size:].tobytes():
+            return content[:size]
+    return None
+
+
 def _save(packed: NDArray[np.uint8], path: Path) -> None:
-    """A reader sees the whole file or none, even after a crash."""
+    """Replaces the file in one move, since another process may have it mapped."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder) / path.name
         with draft.open("wb") as file:
             file.write(packed.data)
-            file.flush()
-            os.fsync(file.fileno())
+            file.write(xxhash.xxh3_128_digest(packed.data))
         draft.replace(path)

@@ -10,7 +10,17 @@ from treadle.scheduling.prefixes import ROOT, PrefixIndex
 class Sequence:
     """Tokens that are known, of which the first `computed` have keys and values in `pages`."""
 
-    __slots__ = ("computed", "indexed", "job", "pages", "passed_over", "reason", "stop", "tokens")
+    __slots__ = (
+        "computed",
+        "indexed",
+        "job",
+        "pages",
+        "passed_over",
+        "preempted",
+        "reason",
+        "stop",
+        "tokens",
+    )
 
     def __init__(self, job: int, tokens: list[int]):
         self.job = job
@@ -20,6 +30,7 @@ class Sequence:
         self.indexed = 0  # tokens that others can find
         self.stop = 0  # what `computed` will be after the step that is planned
         self.passed_over = 0
+        self.preempted = False
         self.reason = ""  # why it waits
 
 

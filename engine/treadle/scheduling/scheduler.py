@@ -84,6 +84,7 @@ class Scheduler:
             self.add(victim)
             self.waiting.move_to_end(victim, last=False)
             victim.passed_over = MOST_OVERTAKES  # it has been set back once already
+            victim.preempted = True
             victim.reason = f"preempted: all {self.pool.size} pages were in use"
             self._explained.add(victim)
             plan.waits.append(Waiting(victim.job, victim.reason, preempted=True))
@@ -106,7 +107,9 @@ class Scheduler:
 
         for sequence in sorted(self._explained | reasons.keys(), key=lambda sequence: sequence.job):
             reason = reasons.get(sequence, "")
-            if reason and sequence.passed_over and sequence.passed_over < MOST_OVERTAKES:
+            if sequence.preempted:
+                reason = f"preempted to free its pages; {reason or plan.queue_reason}"
+            elif reason and sequence.passed_over:
                 reason += f", passed over {sequence.passed_over}x"
             if reason != sequence.reason:
                 sequence.reason = reason

@@ -12,6 +12,7 @@
 #include <immintrin.h>
 
 #define TREADLE_LANES 16
+#define TREADLE_SCALES_BY_POWERS_OF_TWO
 #include "lanes.h"
 
 namespace treadle {
@@ -27,6 +28,11 @@ INLINE Ints round_to_ints(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
 INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 INLINE void store_shorts(void* to, Ints x) { store(to, _mm512_cvtepi32_epi16(__m512i(x))); }
 INLINE void store_bytes(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8(__m512i(x))); }
+
+template <class Power>
+INLINE Floats exp2_from_fraction(Floats x, Power power) {
+    return _mm512_scalef_ps(power(_mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF)), x);
+}
 
 // Assembly, because GCC copies the accumulator around each of these intrinsics.
 INLINE void dot_shorts(Ints& sum, Ints weights, Ints x) {

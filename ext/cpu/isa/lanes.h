@@ -41,5 +41,14 @@ INLINE void store(void* to, T value) {
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Ints splat(int32_t x) { return x - Ints{}; }
 
+#ifndef TREADLE_SCALES_BY_POWERS_OF_TWO
+// 2 ** x, given a function for 2 ** fraction between 0 and 1.
+template <class Power>
+INLINE Floats exp2_from_fraction(Floats x, Power power) {
+    const Floats whole = (x - 0.5f) + kRounder;
+    return Floats(Words(power(x - (whole - kRounder))) + (Words(whole) << 23));
+}
+#endif
+
 }  // namespace
 }  // namespace treadle

@@ -15,7 +15,7 @@ INLINE void dot_panel(Ints (&sums)[R][2], const uint8_t* panel, const int16_t* c
                       Prefetcher& prefetcher) {
     for (const int16_t* end = codes + inputs; codes < end; codes += 4, panel += panel_bytes<Bits>(4)) {
         UNROLL for (int step = 0; step < 2; ++step) {
-            prefetcher.step<Bits == 16 ? kLinesPerStep : 1>();
+            if (step == 0 || (Bits == 16 && kTilesAcross == 1)) prefetcher.step();
             const Ints low = read_half<Bits>(panel, 2 * step), high = read_half<Bits>(panel, 2 * step + 1);
             UNROLL for (int r = 0; r < R; ++r) {
                 const Ints x = splat(load<int32_t>(codes + r * stride + 2 * step));
@@ -60,10 +60,10 @@ INLINE Blend weigh_page(const TokenScales& scales, const float* scores, int visi
     Floats peak = seen(scores, 0, -kInfinity);
     UNROLL for (int v = 1; v < kVectors; ++v) peak = max(peak, seen(scores, v, -kInfinity));
     peak = max_lanes(peak);
-    const Floats base = peak - __builtin_log2f(kLargestWeight);
+    const Floats base = peak - __builtin_log2f(kLargestWeight - 1);
     Floats total{};
     UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Floats weight = exp2(seen(scores, v, -kInfinity) - base);
+        const Floats weight = exp2<true>(seen(scores, v, -kInfinity) - base);
         store_shorts(weights + v * kLanes, round_to_ints(weight));
         total = fma(weight, seen(scales.inverse_value, v, 0), total);
     }
@@ -158,8 +158,8 @@ void attend(const CacheLayer& cache, int kv_head, const int* rows, int row_count
             const Block block(cache, page, kv_head);
             const int next = page_at(queries[last - 1], index + 1);
             int tiles = (last - first + kTileRows - 1) / kTileRows;
-            const size_t steps = size_t(tiles) * kTilesAcross * 2 * width;
-            Prefetcher prefetcher(next < 0 ? upcoming : Block(cache, next, kv_head).keys, cache.block_bytes + steps - 1, steps);
+            const int steps = tiles * kTilesAcross * width * (1 + (cache.key_bits == 16 && kTilesAcross == 1));
+            Prefetcher prefetcher({next < 0 ? upcoming : Block(cache, next, kv_head).keys, cache.block_bytes}, steps);
             for (int q = first; q < last; --tiles) {
                 const int height = (last - q + tiles - 1) / tiles;
                 with_cache_bits(cache, [&]<int KeyBits, int ValueBits>() {

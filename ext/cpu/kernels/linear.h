@@ -15,14 +15,15 @@ struct PanelProduct {
     Prefetcher prefetcher;
 };
 
-// Adds `steps` words of each row's codes to the sums.
+constexpr int kStepsPerLine = kLineBytes / 4;
+// Narrow vectors go over a panel several times, so they need not ask for memory at every step.
+constexpr int kStepsPerPrefetch = kTilesAcross;
+
+// Adds a line of each row's codes to the sums.
 template <int Bits, int R>
-INLINE void dot_steps(Ints (&sums)[R][2], const uint8_t* weights, const uint8_t* codes, size_t stride, int steps,
-                      Prefetcher& prefetcher) {
-    constexpr int kStepBytes = Bits == 4 ? 64 : 128;
-#pragma GCC unroll 4
-    for (int step = 0; step < steps; ++step, weights += kStepBytes, codes += 4) {
-        prefetcher.step<Bits == 4 ? 1 : kLinesPerStep>();
+INLINE void dot_line(Ints (&sums)[R][2], const uint8_t* weights, const uint8_t* codes, Prefetcher& prefetcher) {
+    UNROLL for (int step = 0; step < kStepsPerLine; ++step, weights += Bits == 4 ? 64 : 128, codes += 4) {
+        if (step % kStepsPerPrefetch == 0) prefetcher.step();
         Ints halves[2] = {load<Ints>(weights)};
         if constexpr (Bits == 4) {
             halves[1] = (halves[0] >> 4) & 0x0f0f0f0f;
@@ -31,7 +32,7 @@ INLINE void dot_steps(Ints (&sums)[R][2], const uint8_t* weights, const uint8_t*
             halves[1] = load<Ints>(weights + 64);
         }
         UNROLL for (int r = 0; r < R; ++r) {
-            const Ints x = splat(load<int32_t>(codes + r * stride));
+            const Ints x = splat(load<int32_t>(codes + r * kLineBytes));
             UNROLL for (int h = 0; h < 2; ++h) {
                 if constexpr (Bits == 16) dot_shorts(sums[r][h], halves[h], x);
                 if constexpr (Bits == 8) dot_bytes(sums[r][h], halves[h], x);
@@ -64,9 +65,9 @@ __attribute__((noinline)) void multiply_tile(PanelProduct& product, int row, int
     constexpr int kCodeBytes = Bits == 16 ? 2 : 1, kScaleBytes = Bits == 16 ? 4 : 2;
     const Matrix& matrix = product.matrix;
     const int group = Bits == 4 ? kBlockInputs : matrix.group, groups = matrix.inputs / group;
-    const size_t stride = product.activations.stride;
-    const uint8_t* codes = product.activations.codes + row * stride;
-    const GroupScale* row_scales = product.activations.scales + size_t(row) * groups;
+    const size_t rows = product.activations.rows;
+    const uint8_t* codes = product.activations.codes + row * kLineBytes;
+    const GroupScale* row_scales = product.activations.scales + row;
     const uint8_t* weights = matrix.panels + product.panel * matrix.panel_bytes;
     const auto load_scales = [&](const uint8_t* from, int half) {
         from += (half * kHalfPanel + column) * kScaleBytes;
@@ -75,19 +76,23 @@ __attribute__((noinline)) void multiply_tile(PanelProduct& product, int row, int
     Prefetcher prefetcher = product.prefetcher;
 
     Floats totals[R][2] = {};
-    for (int g = 0; g < groups; ++g, ++row_scales, codes += group * kCodeBytes) {
+    for (int g = 0; g < groups; ++g, row_scales += rows) {
         Ints sums[R][2];
         UNROLL for (int r = 0; r < R; ++r)
-            sums[r][0] = sums[r][1] = Bits == 8 ? splat(row_scales[r * groups].start) : Ints{};
-        dot_steps<Bits>(sums, weights + column * 4, codes, stride, group * kCodeBytes / 4, prefetcher);
-        weights += group * kPanelColumns * Bits / 8;
+            sums[r][0] = sums[r][1] = Bits == 8 ? splat(row_scales[r].start) : Ints{};
+        int lines = group * kCodeBytes / kLineBytes;
+        do {
+            dot_line<Bits>(sums, weights + column * 4, codes, prefetcher);
+            weights += kLineBytes / kCodeBytes * kPanelColumns * Bits / 8;
+            codes += rows * kLineBytes;
+        } while (--lines);
 
         UNROLL for (int h = 0; h < 2; ++h) {
             const Floats scales = load_scales(weights, h);
             Floats zeros = splat(Bits == 4 ? -8.0f : 0.0f);
             if constexpr (Offsets) zeros -= load_scales(weights + kPanelColumns * kScaleBytes, h);
             UNROLL for (int r = 0; r < R; ++r) {
-                const GroupScale& row_scale = row_scales[r * groups];
+                const GroupScale& row_scale = row_scales[r];
                 Floats dot = to_floats(Bits == 4 ? finish_nibbles(sums[r][h]) : sums[r][h]);
                 if constexpr (Offsets || Bits == 4) dot = fma(zeros, splat(row_scale.sum), dot);
                 totals[r][h] = fma(dot, scales * row_scale.scale, totals[r][h]);
@@ -110,10 +115,12 @@ void multiply_tiles(PanelProduct& product, int rows, int tiles) {
 }
 
 void multiply_panel(const Matrix& matrix, int panel, const Activations& activations, int rows,
-                    const Epilogue& epilogue, Rows target, const uint8_t* upcoming) {
+                    const Epilogue& epilogue, Rows target, Upcoming weights, Upcoming cache) {
     const int tiles = (rows + kTileRows - 1) / kTileRows;
-    const size_t steps = size_t(tiles) * kTilesAcross * (matrix.inputs / (matrix.bits == 16 ? 2 : 4));
-    PanelProduct product{matrix, activations, epilogue, target, panel, {upcoming, matrix.panel_bytes + steps - 1, steps}};
+    const int steps = tiles * (matrix.inputs / (matrix.bits == 16 ? 2 : 4));
+    const bool has_time_to_spare = tiles > 1 && cache.bytes > 0;
+    PanelProduct product{matrix, activations, epilogue, target, panel,
+                         has_time_to_spare ? Prefetcher(weights, cache, steps) : Prefetcher(weights, steps)};
     if (matrix.bits == 16) multiply_tiles<16, false>(product, rows, tiles);
     else if (matrix.bits == 8) (matrix.has_offsets ? multiply_tiles<8, true> : multiply_tiles<8, false>)(product, rows, tiles);
     else (matrix.has_offsets ? multiply_tiles<4, true> : multiply_tiles<4, false>)(product, rows, tiles);

@@ -9,10 +9,13 @@ namespace {
 // Written so that a NaN stays one, and reaches the logits.
 INLINE float usable(float scale) { return scale < 0x1p-40f ? 0x1p-40f : scale; }
 
+// As integers, sizes keep their order and a NaN is the largest.
+INLINE Ints size_bits(Floats x) { return Ints(abs(x)); }
+
 INLINE float largest_size(const float* values, int count) {
-    Floats peak = abs(load(values));
-    for (int i = kLanes; i < count; i += kLanes) peak = max(peak, abs(load(values + i)));
-    return max_lanes(peak)[0];
+    Ints peak{};
+    for (int i = 0; i < count; i += kLanes) peak = max(peak, size_bits(load(values + i)));
+    return Floats(max_lanes(peak))[0];
 }
 
 INLINE float sum_of_squares(const float* values, int count) {
@@ -24,36 +27,44 @@ INLINE float sum_of_squares(const float* values, int count) {
     return sum_lanes(even + odd)[0];
 }
 
-INLINE void write_shorts(const float* values, int count, float scale, int16_t* codes) {
+// Codes go a cache line at a time, with `pitch` bytes from the start of one line to the next.
+template <class Code, class Visit>
+INLINE void write_codes(const float* values, int count, float scale, void* codes, size_t pitch, Visit visit) {
+    constexpr int kPerLine = kLineBytes / sizeof(Code);
     const float inverse = 1 / scale;
-    for (int i = 0; i < count; i += kLanes) store_shorts(codes + i, round_to_ints(load(values + i) * inverse));
+    for (int first = 0; first < count; first += kPerLine, codes = static_cast<char*>(codes) + pitch) {
+        UNROLL for (int i = 0; i < kPerLine; i += kLanes) {
+            const Ints code = round_to_ints(load(values + first + i) * inverse);
+            (sizeof(Code) == 2 ? store_shorts : store_bytes)(static_cast<Code*>(codes) + i, code);
+            visit(code);
+        }
+    }
+}
+
+INLINE void write_shorts(const float* values, int count, float scale, void* codes, size_t pitch = kLineBytes) {
+    write_codes<int16_t>(values, count, scale, codes, pitch, [](Ints) {});
 }
 
 // Gives the codes a length under sqrt(2 ** 31). By Cauchy-Schwarz the dot product of two such vectors fits
 // in 32 bits however long they are, and typical values still get 12 or 13 bits.
-INLINE float quantise_shorts(const float* values, int count, int16_t* codes) {
+INLINE float quantise_shorts(const float* values, int count, void* codes, size_t pitch = kLineBytes) {
     const float by_length = __builtin_sqrtf(sum_of_squares(values, count)) * (1.0f / 46000);
     const float by_peak = largest_size(values, count) * (1.0f / 32760);
     const float scale = usable(by_peak > by_length ? by_peak : by_length);
-    write_shorts(values, count, scale, codes);
+    write_shorts(values, count, scale, codes, pitch);
     return scale;
 }
 
-INLINE GroupScale quantise_bytes(const float* values, int count, int8_t* codes) {
-    Floats peak{};
+INLINE GroupScale quantise_bytes(const float* values, int count, void* codes, size_t pitch) {
+    Ints peak{};
     for (int i = 0; i < count; i += kLanes) {
         const Floats x = load(values + i);
-        peak = max(peak, abs(x));
-        if constexpr (kBytePairsSaturate) peak = max(peak, abs(x + swapped<1>(x)));
+        peak = max(peak, size_bits(x));
+        if constexpr (kBytePairsSaturate) peak = max(peak, size_bits(x + swapped<1>(x)));
     }
-    const float scale = usable(max_lanes(peak)[0] * (1.0f / 127));
-    const float inverse = 1 / scale;
+    const float scale = usable(Floats(max_lanes(peak))[0] * (1.0f / 127));
     Ints sums{};
-    for (int i = 0; i < count; i += kLanes) {
-        const Ints code = round_to_ints(load(values + i) * inverse);
-        store_bytes(codes + i, code);
-        sums += code;
-    }
+    write_codes<int8_t>(values, count, scale, codes, pitch, [&](Ints code) { sums += code; });
     const int32_t sum = sum_lanes(sums)[0];
     return {scale, float(sum), sum * (kByteBias - 128)};
 }
@@ -78,11 +89,12 @@ void quantise_row(const float* source, const Prologue& prologue, const Matrix& m
     if (matrix.rotated) hadamard<kBlockInputs>(values, matrix.inputs);
 
     const int group = matrix.group, bits = matrix.bits, inputs = matrix.inputs;
-    uint8_t* codes = into.codes + row * into.stride;
-    GroupScale* scales = into.scales + size_t(row) * (inputs / group);
-    for (int i = 0; i < inputs; i += group, ++scales) {
-        if (bits == 16) *scales = {quantise_shorts(values + i, group, reinterpret_cast<int16_t*>(codes) + i), 0, 0};
-        else *scales = quantise_bytes(values + i, group, reinterpret_cast<int8_t*>(codes) + i);
+    const size_t pitch = into.rows * kLineBytes, lines = group * (bits == 16 ? 2 : 1) / kLineBytes;
+    uint8_t* codes = into.codes + row * kLineBytes;
+    GroupScale* scales = into.scales + row;
+    for (int i = 0; i < inputs; i += group, scales += into.rows, codes += lines * pitch) {
+        if (bits == 16) *scales = {quantise_shorts(values + i, group, codes, pitch), 0, 0};
+        else *scales = quantise_bytes(values + i, group, codes, pitch);
     }
 }
 

@@ -41,8 +41,10 @@ INLINE V sum_lanes(V x) {
     else return sum_lanes<Distance / 2>(x + swapped<Distance>(x));
 }
 
-template <int Distance = kLanes / 2>
-INLINE Floats max_lanes(Floats x) {
+INLINE Ints max(Ints a, Ints b) { return a > b ? a : b; }
+
+template <int Distance = kLanes / 2, class V>
+INLINE V max_lanes(V x) {
     if constexpr (Distance == 0) return x;
     else return max_lanes<Distance / 2>(max(x, swapped<Distance>(x)));
 }
@@ -59,17 +61,18 @@ INLINE Floats load_some(const float* from, int count, float filler) {
     return x;
 }
 
-// 2 ** x for x up to 100, within 3e-7. Never less than 2 ** -100, which keeps products clear of denormals.
+// 2 ** x for x up to 100, within 3e-7, or within 1e-4 if Rough. A NaN stays one. Never less than 2 ** -100,
+// which keeps products clear of denormals.
+template <bool Rough = false>
 INLINE Floats exp2(Floats x) {
-    x = max(x, splat(-100.0f));
-    const Floats rounded = x + kRounder;
-    const Floats fraction = x - (rounded - kRounder);
-    Floats power = fma(fraction, splat(1.32647272e-3f), splat(9.67151264e-3f));
-    power = fma(power, fraction, splat(5.55073374e-2f));
-    power = fma(power, fraction, splat(2.40222421e-1f));
-    power = fma(power, fraction, splat(6.93146978e-1f));
-    power = fma(power, fraction, splat(1.0f));
-    return Floats(Words(power) + (Words(rounded) << 23));
+    return exp2_from_fraction(max(splat(-100.0f), x), [](Floats fraction) {
+        constexpr float kFine[] = {1.86713102e-03f, 9.01702829e-03f, 5.57999146e-02f, 2.40164450e-01f, 6.93151312e-01f, 1};
+        constexpr float kRough[] = {7.70671024e-02f, 2.27644925e-01f, 6.95116802e-01f, 1};
+        const float* terms = Rough ? kRough : kFine;
+        Floats power = splat(terms[0]);
+        UNROLL for (int i = 1; i < (Rough ? 4 : 6); ++i) power = fma(power, fraction, splat(terms[i]));
+        return power;
+    });
 }
 
 INLINE Floats silu(Floats x) { return x / (1.0f + exp2(min(x * -kLog2E, splat(100.0f)))); }
@@ -103,19 +106,28 @@ INLINE void hadamard(float* values, int count) {
     }
 }
 
-// Asks for memory a little at a time from inside a loop, so that fetching overlaps arithmetic.
-struct Prefetcher {
-    uintptr_t next;
-    size_t stride;
+// Asks for two stretches of memory a line at a time from inside a loop, so that fetching overlaps arithmetic.
+class Prefetcher {
+public:
+    Prefetcher(Upcoming first, Upcoming second, uint32_t steps) : streams_{{first, steps}, {second, steps}} {}
+    Prefetcher(Upcoming only, uint32_t steps)
+        : Prefetcher({only.start, only.bytes / 2}, {only.start + only.bytes / 2, only.bytes / 2}, steps) {}
 
-    Prefetcher(const void* start, size_t bytes, size_t steps) : next(uintptr_t(start)), stride(bytes / steps) {}
-
-    template <int Lines>
     INLINE void step() {
-        UNROLL for (int line = 0; line < Lines; ++line)
-            __builtin_prefetch(reinterpret_cast<const void*>(next + 64 * line), 0, 2);
-        next += stride;
+        UNROLL for (int i = 0; i < 2; ++i) {
+            __builtin_prefetch(reinterpret_cast<const void*>(streams_[i].next));
+            streams_[i].next += streams_[i].stride;
+        }
     }
+
+private:
+    struct Stream {
+        uintptr_t next;
+        size_t stride;
+
+        Stream(Upcoming stretch, uint32_t steps)
+            : next(uintptr_t(stretch.start)), stride((uint32_t(stretch.bytes) + steps - 1) / steps) {}
+    } streams_[2];
 };
 
 // Calls body.operator()<rows>(), so that a tile's sums can live in registers.
@@ -130,7 +142,6 @@ INLINE void with_tile_rows(int rows, Body body) {
 // A tile takes one vector from each half of a panel.
 constexpr int kHalfPanel = kPanelColumns / 2;
 constexpr int kTilesAcross = kHalfPanel / kLanes;
-constexpr int kLinesPerStep = kTilesAcross == 1 ? 2 : 1;
 
 }  // namespace
 }  // namespace treadle

@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.20)
+project(treadle_native_test LANGUAGES CXX)
+add_subdirectory(../../ext/cpu cpu)
+add_executable(small_model small_model.cpp)
+target_include_directories(small_model PRIVATE ../../ext/cpu)
+target_link_libraries(small_model PRIVATE treadle_cpu)

@@ -1,0 +1,85 @@
+"""The packed form, and its cache on disk."""
+
+from array import array
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file, save_file
+
+from treadle import Engine, _cpu
+from treadle.backends import weights as weights_module
+from treadle.backends.batch import Span
+from treadle.backends.packing import Format, Quantised, pack
+
+ROWS, OUTPUTS, INPUTS = 13, 96, 256
+
+
+@pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
+@pytest.mark.parametrize("permuted", [False, True])
+@pytest.mark.parametrize(
+    ("bits", "group", "has_offsets"), [(4, 64, True), (4, 64, False), (8, 128, True), (8, 64, False)]
+)
+def test_codes_from_elsewhere_run_as_they_are(instruction_set, permuted, bits, group, has_offsets):
+    rng = np.random.default_rng(0)
+    form = Format(bits=bits, group=group, has_offsets=has_offsets)
+    codes = rng.integers(2**bits, size=(OUTPUTS, INPUTS), dtype=np.uint8)
+    codes[0] = 2**bits - 1  # with the first row, the largest sum that there can be
+    scales = rng.uniform(-0.1, 0.1, (OUTPUTS, INPUTS // group)).astype(np.float16).astype(np.float32)
+    offsets = rng.integers(-3, 4, scales.shape).astype(np.float32) * has_offsets
+    order = (rng.permutation(INPUTS) if permuted else np.arange(INPUTS)).astype(np.int32)
+    rows = rng.normal(size=(ROWS, INPUTS)).astype(np.float32)
+    rows[0] = 1
+
+    matrix = form.matrix(OUTPUTS, INPUTS)
+    panels = np.empty(matrix.nbytes, np.uint8)
+    pack(Quantised(form, codes, scales, offsets if has_offsets else None), panels)
+    shape = _cpu.CacheShape(1, 1, 1, 2, 16, 16)
+    cache = np.zeros(shape.page_bytes, np.uint8)
+    runner = _cpu.Runner(_cpu.Processor(instruction_set, 2), [INPUTS, OUTPUTS], shape, [1.0], cache)
+    runner.add_embed(0, rows)
+    runner.add_linear(0, 1, matrix, panels, permutation=order if permuted else None)
+    product = runner.logits([Span(array("i", range(ROWS)), 0, ROWS, (), array("i", [0]), ROWS, None)])
+
+    weights = scales.repeat(group, 1) * (codes - 2.0 ** (bits - 1) - offsets.repeat(group, 1))
+    expected = rows[:, order] @ weights.T
+    np.testing.assert_allclose(product[0], expected[0], rtol=0.01, atol=0.01)  # 63.5 rounds to 64 on AVX2
+    assert np.linalg.norm(product - expected) < 0.012 * np.linalg.norm(expected)
+
+
+@pytest.fixture
+def quantisations(monkeypatch, tmp_path):
+    """Counts the matrices that are quantised, with an empty cache."""
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
+    calls, quantise = [], weights_module.quantise
+    monkeypatch.setattr(weights_module, "quantise", lambda *args: calls.append(1) or quantise(*args))
+    return calls
+
+
+def test_the_second_start_reads_the_cache_unless_the_content_changed(model_copy, quantisations):
+    first = Engine(model_copy, weights="q4").logits([5, 6])
+    moved = model_copy.rename(model_copy.with_name("moved"))
+    quantisations.clear()
+    np.testing.assert_array_equal(Engine(moved, weights="q4").logits([5, 6]), first)
+    assert not quantisations
+
+    tensors = load_file(moved / "model.safetensors")
+    tensors["model.layers.0.mlp.up_proj.weight"] *= 2
+    save_file(tensors, moved / "model.safetensors")
+    assert not np.array_equal(Engine(moved, weights="q4").logits([5, 6]), first)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-100], lambda data: data[:999] + b"oops" + data[1003:]]
+)
+def test_a_damaged_cache_is_made_again(tiny_model, quantisations, damage):
+    first = Engine(tiny_model, weights="q8").logits([5, 6])
+    [path] = weights_module.cache_folder().iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    quantisations.clear()
+    np.testing.assert_array_equal(Engine(tiny_model, weights="q8").logits([5, 6]), first)
+    assert quantisations
+
+
+def test_a_cache_that_cannot_be_written_does_not_stop_the_run(tiny_model, quantisations, tmp_path):
+    (tmp_path / "cache").write_text("a file, not a folder")
+    assert np.isfinite(Engine(tiny_model, weights="q8").logits([5])).all()
