@@ -28,7 +28,12 @@ def print_prompts(plan: Plan) -> ExitStatus:
             terminal.complain(visible(line["error"]))
             status = ExitStatus.SOME_FAILED
         # As escapes these characters cannot disturb a terminal, and the JSON still means the same.
-        print(UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(line).decode()))
+        text = UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(line).decode())
+        try:
+            print(text, flush=True)
+        except BrokenPipeError:  # as after `| head`
+            terminal.discard(terminal.STDOUT)
+            return ExitStatus.INTERRUPTED
     return status
 
 

@@ -78,7 +78,13 @@ def engine_options(flags: Mapping[str, Any]) -> Options:
 
 def job_defaults(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that a job takes unless it has its own."""
-    return _checked(_given(flags, JOB_FLAGS))
+    fields = _checked(_given(flags, JOB_FLAGS))
+    # The engine would refuse these too, but once for every job, and only after loading.
+    if "" in fields.get("stop", ()):
+        raise OptionError("--stop: the string is empty")
+    if fields["min_new_tokens"] > fields["max_new_tokens"]:
+        raise OptionError(f"--min-new-tokens is above --max-new-tokens ({fields['max_new_tokens']})")
+    return fields
 
 
 def single_job(flags: Mapping[str, Any]) -> dict[str, Any]:

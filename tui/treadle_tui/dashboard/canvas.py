@@ -62,8 +62,8 @@ class Canvas(ScrollView, can_focus=False):
         return self._strips[y] if y < len(self._strips) else Strip([], 0)
 
     def render_lines(self, crop: Region) -> list[Strip]:
-        # A crop can reach one cell past the line, where the scroll bar is painted over it.
-        return [self.render_line(y).crop_extend(crop.x, crop.right, None) for y in crop.line_range]
+        gutter = self.rich_style  # a crop can reach past the lines, into the scroll bar's column
+        return [self.render_line(y).crop_extend(crop.x, crop.right, gutter) for y in crop.line_range]
 
     def _strip(self, line: Line, width: int) -> Strip:
         strip = Strip(line, width)
