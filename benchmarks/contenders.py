@@ -19,8 +19,9 @@ OPENVINO_BITS = {"fp16": 16, "int8": 8, "int4": 4}
 GGUF_BITS = {"F16": 16, "BF16": 16, "Q8_0": 8, "Q4_0": 4}
 
 OPENVINO_STEP_TOKENS = 1024
-OPENVINO_INT4_ACTIVATION_GROUP = 64
-OPENVINO_LARGEST_ACTIVATION_GROUP = 512
+OPENVINO_LARGEST_ACTIVATION_GROUP = {"fp16": 320, "int8": 320, "int4": 128}
+OPENVINO_GROUP_STEP = 64
+OPENVINO_DEFAULT_GROUP = 32
 OPENVINO_LOOKUP = {"num_assistant_tokens": 16, "max_ngram_size": 4}
 LLAMA_CPP_LOOKUP = shlex.split(
     "--spec-type ngram-mod --spec-ngram-mod-n-match 4 --spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 16"
@@ -73,12 +74,11 @@ def treadle(model: str, workload: Workload, formats: list[str], kv: str) -> Iter
 
 
 def _activation_group(model: str, weights: str) -> int:
-    """Larger groups of quantised activations are faster, as long as they divide every layer's width."""
-    if weights == "int4":
-        return OPENVINO_INT4_ACTIVATION_GROUP
+    """Larger groups of quantised activations are faster up to a point, if they divide every layer's width."""
     config = json.loads((install.checkpoint_folder(model) / "config.json").read_text())
     common = math.gcd(config["hidden_size"], config["intermediate_size"])
-    return max(size for size in range(1, OPENVINO_LARGEST_ACTIVATION_GROUP + 1) if common % size == 0)
+    sizes = range(OPENVINO_GROUP_STEP, OPENVINO_LARGEST_ACTIVATION_GROUP[weights] + 1, OPENVINO_GROUP_STEP)
+    return max((size for size in sizes if common % size == 0), default=OPENVINO_DEFAULT_GROUP)
 
 
 def openvino(model: str, workload: Workload, least_bits: int) -> Iterator[Contender]:
