@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <numeric>
 #include <stdexcept>
 
 namespace treadle {
@@ -11,6 +10,8 @@ namespace {
 bool all_below(Tokens values, int limit) {
     return std::all_of(values.begin(), values.end(), [&](int32_t value) { return value >= 0 && value < limit; });
 }
+
+bool is_short(const Span& span) { return span.rows() <= Batch::kRowsPerAttentionTask; }
 
 int pages_of(Position position) { return position.index / kPageTokens + 1; }
 
@@ -21,59 +22,91 @@ bool mostly_share_pages(Position a, Position b) {
 
 }  // namespace
 
-Batch::Batch(const std::vector<Span>& spans, int vocabulary, int pages, int kv_heads, const Pool& pool) {
+Batch::Batch(const std::vector<Span>& spans, int vocabulary, int pages, int kv_heads, int threads) {
+    std::vector<int> first_rows;
     for (const Span& span : spans) {
-        const int first = int(tokens.size()), end = span.start + span.rows();
+        const int first = first_rows.emplace_back(int(tokens.size())), end = span.start + span.rows();
         if (size_t(end) > span.pages.size() * kPageTokens || !all_below(span.pages, pages))
             throw std::invalid_argument("a span's pages do not hold its tokens");
         tokens.insert(tokens.end(), span.known.begin() + span.start, span.known.end());
         tokens.insert(tokens.end(), span.draft.begin(), span.draft.end());
         for (int index = span.start; index < end; ++index) positions.push_back({span.pages.data(), index});
         for (int row = span.rows() - span.outputs; row < span.rows(); ++row) outputs.push_back(first + row);
-        for (int index = span.start, count; index < end; index += count) {
-            count = std::min(end - index, kPageTokens - index % kPageTokens);
-            for (int head = 0; head < kv_heads; ++head) store_tasks.push_back({first + index - span.start, count, head});
-        }
     }
     if (!all_below(tokens, vocabulary)) throw std::invalid_argument("a token is outside the vocabulary");
-    plan_attention(spans, kv_heads, pool);
+
+    int64_t pages_read = 0;
+    for (Position position : positions) pages_read += pages_of(position);
+    // No task may be so large a part of the whole that one thread is left to finish it alone.
+    std::vector<Group> groups = group_short_spans(spans, first_rows, pages_read * kv_heads / (3 * threads));
+    for (size_t s = 0; s < spans.size(); ++s)
+        if (!is_short(spans[s])) split_long_span(spans[s], first_rows[s], kv_heads, groups);
+    share_attention(groups, kv_heads, threads, pages_read);
 }
 
-void Batch::plan_attention(const std::vector<Span>& spans, int kv_heads, const Pool& pool) {
-    std::vector<int> order(spans.size()), first_rows(spans.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::transform_exclusive_scan(spans.begin(), spans.end(), first_rows.begin(), 0, std::plus(), std::mem_fn(&Span::rows));
-    std::sort(order.begin(), order.end(),
-              [&](int a, int b) { return std::ranges::lexicographical_compare(spans[a].pages, spans[b].pages); });
-    Tokens previous;
+void Batch::add_row(Group& group, int row) {
+    attention_rows.push_back(row);
+    ++group.count;
+    group.pages += pages_of(positions[row]);
+}
+
+// Jobs with a common prefix read it together. The largest groups come first, leaving small ones to steal.
+std::vector<Batch::Group> Batch::group_short_spans(const std::vector<Span>& spans, const std::vector<int>& first_rows,
+                                                   int64_t largest) {
+    std::vector<int> order;
+    for (size_t s = 0; s < spans.size(); ++s)
+        if (is_short(spans[s])) order.push_back(int(s));
+    std::ranges::sort(order, std::ranges::lexicographical_compare, [&](int s) { return spans[s].pages; });
+
+    std::vector<Group> groups;
+    const auto can_join = [&](const Group& group, int s) {
+        return group.count + spans[s].rows() <= kRowsPerAttentionTask && (group.count == 1 || group.pages < largest) &&
+               mostly_share_pages(positions[attention_rows[group.first]], positions[first_rows[s]]);
+    };
     for (int s : order) {
-        for (int row = 0; row < spans[s].rows(); ++row) attention_rows.push_back(first_rows[s] + row);
-        if (spans[s].rows() > kRowsPerAttentionTask) continue;
-        const Tokens pages = spans[s].pages.first(pages_of(positions[attention_rows.back()]));
-        decode_pages.insert(decode_pages.end(), std::ranges::mismatch(pages, previous).in1, pages.end());
+        if (groups.empty() || !can_join(groups.back(), s)) groups.push_back({int(attention_rows.size()), 0, 0, true});
+        for (int row = 0; row < spans[s].rows(); ++row) add_row(groups.back(), first_rows[s] + row);
+    }
+    std::ranges::stable_sort(groups, std::greater(), &Group::pages);
+    return groups;
+}
+
+void Batch::split_long_span(const Span& span, int first_row, int kv_heads, std::vector<Group>& groups) {
+    for (int row = 0; row < span.rows(); ++row) {
+        if (row % kRowsPerAttentionTask == 0) groups.push_back({int(attention_rows.size()), 0, 0, false});
+        add_row(groups.back(), first_row + row);
+    }
+    for (int row = 0, count; row < span.rows(); row += count) {
+        count = std::min(span.rows() - row, kPageTokens - (span.start + row) % kPageTokens);
+        for (int head = 0; head < kv_heads; ++head) store_tasks.push_back({first_row + row, count, head});
+    }
+}
+
+void Batch::share_attention(const std::vector<Group>& groups, int kv_heads, int threads, int64_t pages) {
+    decode_reads.resize(threads);
+    int64_t done = 0;
+    const auto thread_of_next = [&](const Group& group) { return int((done + group.pages / 2) * threads / (pages * kv_heads)); };
+    for (const Group& group : groups) {
+        for (int head = 0; head < kv_heads;) {
+            const int thread = thread_of_next(group), first_head = head;
+            first_attention_tasks.resize(thread + 1, int(attention_tasks.size()));
+            for (; head < kv_heads && thread_of_next(group) == thread; ++head, done += group.pages)
+                attention_tasks.push_back({group.first, group.count, head, group.whole_spans});
+            if (group.whole_spans) list_reads(group, first_head, head, decode_reads[thread]);
+        }
+    }
+    first_attention_tasks.resize(threads + 1, int(attention_tasks.size()));
+}
+
+void Batch::list_reads(const Group& group, int first_head, int end_head, std::vector<Stretch>& reads) const {
+    Tokens previous;
+    for (int entry = group.first; entry < group.first + group.count; ++entry) {
+        const Position position = positions[attention_rows[entry]];
+        const Tokens pages(position.pages, pages_of(position));
+        for (auto page = std::ranges::mismatch(pages, previous).in1; page != pages.end(); ++page)
+            reads.push_back({*page, first_head, end_head});
         previous = pages;
     }
-
-    // No task may be so large a part of the whole that one thread is left to finish it alone.
-    int64_t whole = 0;
-    for (Position position : positions) whole += pages_of(position) * kv_heads;
-    const int64_t largest = whole / (3 * pool.size());
-
-    std::vector<std::pair<int64_t, RowTask>> sized;
-    const auto position = [&](size_t entry) { return positions[attention_rows[entry]]; };
-    for (size_t first = 0, last; first < attention_rows.size(); first = last) {
-        int64_t size = pages_of(position(first));
-        for (last = first + 1; last < attention_rows.size() && last - first < kRowsPerAttentionTask; ++last) {
-            const bool would_be_alone = last - first == 1;
-            if (!mostly_share_pages(position(first), position(last)) || (size >= largest && !would_be_alone)) break;
-            size += pages_of(position(last));
-        }
-        for (int head = 0; head < kv_heads; ++head) sized.push_back({size, {int(first), int(last - first), head}});
-    }
-    std::stable_sort(sized.begin(), sized.end(), [](const auto& a, const auto& b) { return a.first > b.first; });
-    const int count = int(sized.size());
-    attention_tasks.resize(count);
-    for (int i = 0; i < count; ++i) attention_tasks[pool.first_task(count, i % pool.size()) + i / pool.size()] = sized[i].second;
 }
 
 std::vector<Choice> sample_rows(const Kernels& kernels, Pool& pool, const std::vector<Span>& spans, Rows logits, int width) {

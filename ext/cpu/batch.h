@@ -23,28 +23,46 @@ struct Span {
 // Consecutive entries of a list of rows, for one KV head.
 struct RowTask {
     int first, count, kv_head;
+    bool stores = false;  // an attention task that holds whole spans writes their keys and values itself
+};
+
+// Neighbouring KV heads of one page, which are also neighbours in memory.
+struct Stretch {
+    int page, first_head, end_head;
 };
 
 struct Batch {
     static constexpr int kRowsPerAttentionTask = 16;
 
     // Throws if a span points outside the vocabulary or the cache.
-    Batch(const std::vector<Span>& spans, int vocabulary, int pages, int kv_heads, const Pool& pool);
+    Batch(const std::vector<Span>& spans, int vocabulary, int pages, int kv_heads, int threads);
 
     std::vector<int32_t> tokens;
     std::vector<Position> positions;
     std::vector<int> outputs;  // rows
 
-    // A page's rows stay together, because narrow codes of different tokens share words.
+    // Of the long spans. A page's rows stay together, because narrow codes of different tokens share words.
     std::vector<RowTask> store_tasks;
-    // Rows that read the same pages are neighbours here, and each thread's tasks go from long to short.
+
     std::vector<int> attention_rows;
     std::vector<RowTask> attention_tasks;
-    // Those read by so few rows that fetching them takes longer than using them, each once.
-    std::vector<int32_t> decode_pages;
+    std::vector<int> first_attention_tasks;  // of each thread, and then the end
+    // For each thread, what its short spans read: so few rows that fetching takes longer than using it.
+    std::vector<std::vector<Stretch>> decode_reads;
 
 private:
-    void plan_attention(const std::vector<Span>& spans, int kv_heads, const Pool& pool);
+    // Rows that meet their pages together, for all heads.
+    struct Group {
+        int first, count;
+        int64_t pages;  // summed over the rows
+        bool whole_spans;
+    };
+
+    void add_row(Group&, int row);
+    std::vector<Group> group_short_spans(const std::vector<Span>&, const std::vector<int>& first_rows, int64_t largest);
+    void split_long_span(const Span&, int first_row, int kv_heads, std::vector<Group>&);
+    void share_attention(const std::vector<Group>&, int kv_heads, int threads, int64_t pages);
+    void list_reads(const Group&, int first_head, int end_head, std::vector<Stretch>&) const;
 };
 
 // Chooses a token for each output row of the spans. Overwrites the logits.

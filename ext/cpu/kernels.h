@@ -1,8 +1,8 @@
 // What the kernels take, and the table that each instruction set fills in.
 //
 // Every kernel computes a row from that row alone, in a fixed order, which is what makes a job replay
-// exactly whatever shares its batch. Only plain data lives here: an inline function compiled for one
-// instruction set could be picked by the linker for all of them.
+// exactly whatever shares its batch. A function here must always be inlined: of copies compiled for
+// different instruction sets, the linker would pick any.
 #pragma once
 
 #include <cstddef>
@@ -82,6 +82,10 @@ struct CacheLayer {
     int head_width;
     int padded_width;  // to whole panels
     int key_bits, value_bits;
+
+    __attribute__((always_inline)) uint8_t* block(int page, int kv_head) const {
+        return blocks + page * page_bytes + kv_head * block_bytes;
+    }
 };
 
 struct Position {
@@ -97,6 +101,7 @@ struct alignas(64) Query {
     Position position;
     alignas(64) int16_t codes[kMaxHeadWidth];
     float sum[kMaxHeadWidth];
+    char padding[kLineBytes];  // to an odd number of lines, which spreads queries over the cache sets
 };
 
 struct Kernels {
@@ -105,11 +110,11 @@ struct Kernels {
     // `values` is one output's weights, and is overwritten. Codes are int16 at 16 bits, else a byte each.
     void (*quantise_weights)(float* values, const Matrix& format, void* codes, float* scales, float* offsets);
 
-    // `scratch` has room for `matrix.inputs` floats.
+    // Inputs from `first` up to `end`, which are whole groups. `scratch` has room for `matrix.inputs` floats.
     void (*quantise_row)(const float* source, const Prologue&, const Matrix&, const Activations&, int row,
-                         float* scratch);
-    // One panel for all rows, fetching the next weights, and perhaps some cache, meanwhile.
-    void (*multiply_panel)(const Matrix&, int panel, const Activations&, int rows, const Epilogue&, Rows target,
+                         int first, int end, float* scratch);
+    // One panel for some rows, fetching the next weights, and perhaps some cache, meanwhile.
+    void (*multiply_panel)(const Matrix&, int panel, const Activations&, int first_row, int end_row, const Epilogue&, Rows target,
                            Upcoming weights, Upcoming cache);
 
     // `turn` is the row's cosines, then its sines.

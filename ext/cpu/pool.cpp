@@ -7,7 +7,6 @@ namespace {
 
 // Long enough to bridge the gaps within a step, short enough to hand the core to whoever needs it.
 constexpr std::chrono::microseconds kSpinTime{100};
-constexpr uint64_t kOneFromEnd = uint64_t(1) << 32;
 
 bool has_tasks(uint64_t range) { return uint32_t(range) < range >> 32; }
 
@@ -53,14 +52,7 @@ void Pool::wake_sleepers() {
     changed_.notify_all();
 }
 
-void Pool::share_out(int count, const void* context, Call call) {
-    unfinished_.store(count, std::memory_order_relaxed);
-    for (int thread = size() - 1; thread >= 0; --thread) {
-        Share& share = shares_[thread];
-        share.context = context;
-        share.call = call;
-        share.range = first_task(count, thread) + first_task(count, thread + 1) * kOneFromEnd;
-    }
+void Pool::finish() {
     wake_sleepers();
     work(0);
     await([&] { return unfinished_ == 0; });

@@ -20,28 +20,36 @@ public:
 
     int size() const { return int(shares_.size()); }
 
-    // Where a thread's run of `count` tasks begins. The first runs are the longer ones.
+    // Where a thread's run begins when `count` tasks are shared evenly. The first runs are the longer ones.
     int first_task(int count, int thread) const { return count / size() * thread + std::min(thread, count % size()); }
-
-    // Whether the thread that does this task will go on to the next, unless that is stolen.
-    bool runs_on(int count, int thread, int task) const {
-        return task >= first_task(count, thread) && task + 1 < first_task(count, thread + 1);
-    }
 
     // Calls body(task, thread) for each task below `count`. The body must not throw.
     template <class Body>
     void run(int count, const Body& body) {
+        run_from([&](int thread) { return first_task(count, thread); }, body);
+    }
+
+    // The same, with each thread's run beginning at first(thread), and the last one ending at first(size()).
+    template <class First, class Body>
+    void run_from(const First& first, const Body& body) {
+        const int count = first(size());
         if (count <= 1 || size() == 1) {
             for (int task = 0; task < count; ++task) body(task, 0);
             return;
         }
-        share_out(count, &body, [](const void* context, int task, int thread) {
-            (*static_cast<const Body*>(context))(task, thread);
-        });
+        unfinished_.store(count, std::memory_order_relaxed);
+        for (int thread = size() - 1; thread >= 0; --thread) {
+            Share& share = shares_[thread];
+            share.context = &body;
+            share.call = [](const void* context, int task, int by) { (*static_cast<const Body*>(context))(task, by); };
+            share.range = first(thread) + first(thread + 1) * kOneFromEnd;
+        }
+        finish();
     }
 
 private:
     using Call = void (*)(const void*, int, int);
+    static constexpr uint64_t kOneFromEnd = uint64_t(1) << 32;
 
     struct alignas(128) Share {
         std::atomic<uint64_t> range{0};  // the next task in the low half, the end in the high half
@@ -49,7 +57,7 @@ private:
         Call call = nullptr;
     };
 
-    void share_out(int count, const void* context, Call call);
+    void finish();
     void work(int thread);
     void serve(int thread);
     template <class Condition>

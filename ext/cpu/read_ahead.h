@@ -6,10 +6,9 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <span>
 #include <vector>
 
-#include "kernels.h"
+#include "batch.h"
 
 namespace treadle {
 
@@ -17,27 +16,27 @@ class ReadAhead {
 public:
     explicit ReadAhead(int threads) : cursors_(threads) {}
 
-    // Spreads a stretch of each page over the next `weight_bytes` of products.
-    void start(const uint8_t* first_stretch, size_t page_bytes, size_t stretch_bytes, std::span<const int32_t> pages,
-               size_t weight_bytes) {
-        base_ = first_stretch, page_bytes_ = page_bytes, stretch_bytes_ = stretch_bytes;
-        pages_ = pages.last(std::min(pages.size(), room_ / stretch_bytes));
-        share_ = rate_ * double(pages_.size() * stretch_bytes) / double(weight_bytes);
+    // Spreads the end of each thread's reads, which it would come to last, over the next `weight_bytes` of products.
+    void start(const CacheLayer& layer, const Batch& batch, size_t weight_bytes) {
+        layer_ = layer, batch_ = &batch, weight_bytes_ = weight_bytes;
         ++round_;
     }
 
-    void stop() { pages_ = {}; }
+    void stop() { batch_ = nullptr; }
 
     // What a thread should fetch while it multiplies that many bytes of weights.
     Upcoming take(int thread, size_t weight_bytes) {
+        if (!batch_) return {};
+        const std::vector<Stretch>& reads = batch_->decode_reads[thread];
         Cursor& cursor = cursors_[thread];
-        if (cursor.round != round_) cursor = {round_, size_t(thread), 0};
-        if (cursor.page >= pages_.size()) return {};
-        const size_t left = stretch_bytes_ - cursor.offset;
-        const size_t pieces = std::max<size_t>(1, left / (share_ * weight_bytes) + 0.5);
-        const Upcoming piece{base_ + pages_[cursor.page] * page_bytes_ + cursor.offset, left / pieces};
+        if (cursor.round != round_) cursor = begin(reads);
+        if (cursor.next == reads.size()) return {};
+        const Stretch stretch = reads[cursor.next];
+        const size_t left = bytes(stretch) - cursor.offset;
+        const size_t pieces = std::max<size_t>(1, left / (cursor.share * weight_bytes) + 0.5);
+        const Upcoming piece{layer_.block(stretch.page, stretch.first_head) + cursor.offset, left / pieces};
         cursor.offset += piece.bytes;
-        if (pieces == 1) cursor.page += cursors_.size(), cursor.offset = 0;
+        if (pieces == 1) ++cursor.next, cursor.offset = 0;
         return piece;
     }
 
@@ -52,16 +51,24 @@ private:
     }
 
     struct alignas(128) Cursor {
-        size_t round, page, offset;
+        size_t round, next, offset;
+        double share;  // bytes of cache for each byte of weights
     };
+
+    size_t bytes(Stretch stretch) const { return (stretch.end_head - stretch.first_head) * layer_.block_bytes; }
+
+    Cursor begin(const std::vector<Stretch>& reads) const {
+        size_t first = reads.size(), total = 0;
+        while (first > 0 && total < room_ / cursors_.size()) total += bytes(reads[--first]);
+        return {round_, first, 0, rate_ * double(total * cursors_.size()) / double(weight_bytes_)};
+    }
 
     const size_t room_ = room_in_cache();
     const double rate_ = getenv("RATE") ? atof(getenv("RATE")) : 1;
     std::vector<Cursor> cursors_;
-    const uint8_t* base_ = nullptr;
-    size_t page_bytes_ = 0, stretch_bytes_ = 0, round_ = 0;
-    std::span<const int32_t> pages_;
-    double share_ = 0;
+    CacheLayer layer_{};
+    const Batch* batch_ = nullptr;
+    size_t weight_bytes_ = 0, round_ = 0;
 };
 
 }  // namespace treadle

@@ -17,6 +17,10 @@ void require(bool holds, const char* message) {
     if (!holds) throw std::invalid_argument(message);
 }
 
+// With this many rows each, threads do better to keep to rows of their own and all read every weight, than to
+// divide the weights and pass activations between their caches.
+constexpr int kRowsWorthABlock = 48;
+
 int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 float widen(const void* table, Dtype dtype, size_t index) {
@@ -29,6 +33,19 @@ float widen(const void* table, Dtype dtype, size_t index) {
 
 Upcoming panel_of(const Matrix& matrix, int panel) {
     return {matrix.panels + panel * matrix.panel_bytes, matrix.panel_bytes};
+}
+
+// Asks for one row's part of an attention task, which another core may have written or read last.
+void fetch_heads(const CacheLayer& cache, int kv_head, const float* source, const float* target) {
+    const auto fetch = [&](const float* row, int first_head, int heads) {
+        for (int i = 0; i < heads * cache.head_width; i += kLineBytes / sizeof(float))
+            __builtin_prefetch(row + first_head * cache.head_width + i, 1);
+    };
+    const int sharers = cache.heads / cache.kv_heads;
+    fetch(source, kv_head * sharers, sharers);
+    fetch(source, cache.heads + kv_head, 1);
+    fetch(source, cache.heads + cache.kv_heads + kv_head, 1);
+    fetch(target, kv_head * sharers, sharers);
 }
 
 template <class... Cases>
@@ -58,7 +75,7 @@ Runner::Runner(const Kernels& kernels, Pool& pool, const std::vector<int>& width
     require(shape.layers > 0 && shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0, "heads must share KV heads evenly");
     require(shape.head_width <= kMaxHeadWidth, "a head may be at most 256 wide");
     require(int(frequencies_.size()) * 2 == shape.head_width, "there must be a frequency for each pair of a head");
-    for (int width : widths) buffers_.push_back({width, {}, {}});
+    for (int width : widths) buffers_.push_back({width, {}, {}, false});
 }
 
 void Runner::add(Op op) {
@@ -79,7 +96,9 @@ void Runner::add(Op op) {
                    },
                    [&](const RotateAndStore& store) { require_heads(store.source, store.layer); },
                    [&](const Attend& attend) {
-                       require_heads(attend.source, attend.layer);
+                       const auto* store = ops_.empty() ? nullptr : std::get_if<RotateAndStore>(&ops_.back());
+                       require(store && store->source == attend.source && store->layer == attend.layer,
+                               "attention must follow the store of its heads");
                        require(width(attend.target) == shape_.heads * shape_.head_width, "attention does not fit its target");
                    },
                    [&](const KeepOutputs& keep) { std::for_each(keep.buffers.begin(), keep.buffers.end(), [&](int b) { width(b); }); },
@@ -89,7 +108,7 @@ void Runner::add(Op op) {
 }
 
 Rows Runner::run(const std::vector<Span>& spans) {
-    const Batch batch(spans, vocabulary_, int(cache_.size() / shape_.page_bytes()), shape_.kv_heads, pool_);
+    const Batch batch(spans, vocabulary_, int(cache_.size() / shape_.page_bytes()), shape_.kv_heads, pool_.size());
     rows_ = int(batch.tokens.size());
     compute_turns(batch);
     read_ahead(0, batch);
@@ -125,32 +144,48 @@ Activations Runner::quantise(const Linear& op) {
     const Activations activations{codes_.reserve<uint8_t>(rows * matrix.inputs * (matrix.bits == 16 ? 2 : 1)),
                                   scales_.reserve<GroupScale>(rows * (matrix.inputs / matrix.group)), rows};
     float* scratch = per_thread_.reserve<float>(size_t(pool_.size()) * matrix.inputs);
-    const int each = divide_up(kFloatsWorthATask, matrix.inputs);
-    pool_.run(divide_up(rows_, each), [&](int task, int thread) {
-        for (int row = task * each; row < std::min(rows_, (task + 1) * each); ++row)
-            kernels_.quantise_row(source.data + row * source.stride, op.prologue, matrix, activations, row,
+    // Where threads divide the weights, each quantises the columns that it has just made, if they can be split.
+    const int groups = matrix.inputs / matrix.group;
+    const bool by_columns = row_blocks() == 1 && buffers_[op.source].made_by_columns && !op.prologue.norm_weight &&
+                            rows_ * matrix.inputs > kFloatsWorthATask;
+    const int parts = by_columns ? std::min(pool_.size(), groups) : 1;
+    const int each = divide_up(kFloatsWorthATask * parts, matrix.inputs), tasks = divide_up(rows_, each);
+    pool_.run(parts * tasks, [&](int index, int thread) {
+        const int part = index / tasks, first_row = index % tasks * each;
+        const int first = groups * part / parts * matrix.group, end = groups * (part + 1) / parts * matrix.group;
+        for (int row = first_row; row < std::min(rows_, first_row + each); ++row)
+            kernels_.quantise_row(source.data + row * source.stride, op.prologue, matrix, activations, row, first, end,
                                   scratch + thread * matrix.inputs);
     });
     return activations;
 }
 
+int Runner::row_blocks() const { return std::clamp(rows_ / kRowsWorthABlock, 1, pool_.size()); }
+
 // The panel that a thread will begin the next product with.
 Upcoming Runner::next_weights(int thread) const {
-    for (size_t index = op_index_ + 1;; ++index)
-        if (const auto* linear = std::get_if<Linear>(&ops_[index % ops_.size()]))
-            return panel_of(linear->matrix, pool_.first_task(linear->matrix.panel_count, thread));
+    for (size_t index = op_index_ + 1;; ++index) {
+        if (const auto* linear = std::get_if<Linear>(&ops_[index % ops_.size()])) {
+            const int panels = linear->matrix.panel_count;
+            return panel_of(linear->matrix, pool_.first_task(panels * row_blocks(), thread) % panels);
+        }
+    }
 }
 
 void Runner::execute(const Linear& op, const Batch&) {
     const Matrix& matrix = op.matrix;
     const Activations activations = quantise(op);
     const Rows target = reserve(op.target);
-    pool_.run(matrix.panel_count, [&](int panel, int thread) {
-        const bool more = pool_.runs_on(matrix.panel_count, thread, panel);
-        Upcoming weights = more ? panel_of(matrix, panel + 1) : next_weights(thread);
+    buffers_[op.target].made_by_columns = true;
+    const int rows = rows_, blocks = row_blocks(), panels = matrix.panel_count;
+    pool_.run(blocks * panels, [&, rows, blocks, panels](int task, int thread) {
+        const int block = task / panels, panel = task % panels;
+        const bool runs_on = task >= pool_.first_task(blocks * panels, thread) &&
+                             task + 1 < pool_.first_task(blocks * panels, thread + 1);
+        Upcoming weights = runs_on ? panel_of(matrix, (panel + 1) % panels) : next_weights(thread);
         weights.bytes = std::min(weights.bytes, matrix.panel_bytes);
-        kernels_.multiply_panel(matrix, panel, activations, rows_, op.epilogue, target, weights,
-                                read_ahead_.take(thread, matrix.panel_bytes));
+        kernels_.multiply_panel(matrix, panel, activations, rows * block / blocks, rows * (block + 1) / blocks,
+                                op.epilogue, target, weights, read_ahead_.take(thread, matrix.panel_bytes / blocks));
     });
 }
 
@@ -162,9 +197,7 @@ CacheLayer Runner::cache_layer(int layer) const {
 
 void Runner::read_ahead(int layer, const Batch& batch) {
     if (layer == shape_.layers) return read_ahead_.stop();
-    const CacheLayer cache = cache_layer(layer);
-    read_ahead_.start(cache.blocks, cache.page_bytes, cache.block_bytes * cache.kv_heads, batch.decode_pages,
-                      weight_bytes_ / shape_.layers);
+    read_ahead_.start(cache_layer(layer), batch, weight_bytes_ / shape_.layers);
 }
 
 void Runner::compute_turns(const Batch& batch) {
@@ -179,14 +212,18 @@ void Runner::compute_turns(const Batch& batch) {
     }
 }
 
+void Runner::store_row(const CacheLayer& cache, int kv_head, Rows source, int row, const Batch& batch) {
+    kernels_.rotate_and_store(cache, kv_head, source.data + row * source.stride,
+                              &turns_[size_t(row) * shape_.head_width], batch.positions[row]);
+}
+
+// Short spans are left to the attention that follows, which saves a barrier and keeps their data on one core.
 void Runner::execute(const RotateAndStore& op, const Batch& batch) {
     const CacheLayer cache = cache_layer(op.layer);
     const Rows source = buffers_[op.source].rows;
     pool_.run(int(batch.store_tasks.size()), [&](int index, int) {
         const RowTask task = batch.store_tasks[index];
-        for (int row = task.first; row < task.first + task.count; ++row)
-            kernels_.rotate_and_store(cache, task.kv_head, source.data + row * source.stride,
-                                      &turns_[size_t(row) * shape_.head_width], batch.positions[row]);
+        for (int row = task.first; row < task.first + task.count; ++row) store_row(cache, task.kv_head, source, row, batch);
     });
 }
 
@@ -195,17 +232,20 @@ void Runner::execute(const Attend& op, const Batch& batch) {
     const Rows source = buffers_[op.source].rows, target = reserve(op.target);
     const size_t each = Batch::kRowsPerAttentionTask * (shape_.heads / shape_.kv_heads);
     Query* queries = per_thread_.reserve<Query>(pool_.size() * each);
-    const int count = int(batch.attention_tasks.size());
-    pool_.run(count, [&](int index, int thread) {
+    const auto first_task = [&](int thread) { return batch.first_attention_tasks[thread]; };
+    pool_.run_from(first_task, [&](int index, int thread) {
         const uint8_t* upcoming = next_weights(thread).start;
-        if (pool_.runs_on(count, thread, index)) {
+        if (index >= first_task(thread) && index + 1 < first_task(thread + 1)) {
             const RowTask next = batch.attention_tasks[index + 1];
-            const int page = batch.positions[batch.attention_rows[next.first]].pages[0];
-            upcoming = cache.blocks + page * cache.page_bytes + next.kv_head * cache.block_bytes;
+            const int row = batch.attention_rows[next.first];
+            upcoming = cache.block(batch.positions[row].pages[0], next.kv_head);
+            fetch_heads(cache, next.kv_head, source.data + row * source.stride, target.data + row * target.stride);
         }
         const RowTask task = batch.attention_tasks[index];
-        kernels_.attend(cache, task.kv_head, &batch.attention_rows[task.first], task.count, batch.positions.data(),
-                        source, target, queries + thread * each, upcoming);
+        const int* rows = &batch.attention_rows[task.first];
+        for (int i = 0; task.stores && i < task.count; ++i) store_row(cache, task.kv_head, source, rows[i], batch);
+        kernels_.attend(cache, task.kv_head, rows, task.count, batch.positions.data(), source, target,
+                        queries + thread * each, upcoming);
     });
     read_ahead(op.layer + 1, batch);
 }

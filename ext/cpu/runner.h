@@ -89,6 +89,7 @@ private:
         int width;
         Scratch memory;
         Rows rows;
+        bool made_by_columns;  // by a product, not by attention
     };
 
     void execute(const Embed&, const Batch&);
@@ -99,6 +100,8 @@ private:
 
     Rows reserve(int buffer);
     Activations quantise(const Linear&);
+    int row_blocks() const;
+    void store_row(const CacheLayer&, int kv_head, Rows source, int row, const Batch&);
     Upcoming next_weights(int thread) const;
     CacheLayer cache_layer(int layer) const;
     void read_ahead(int layer, const Batch&);

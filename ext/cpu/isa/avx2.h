@@ -35,7 +35,9 @@ INLINE void dot_bytes(Ints& sum, Ints weights, Ints x) {
 INLINE void dot_nibbles(Ints& sum, Ints weights, Ints x) {
     asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(_mm256_maddubs_epi16(__m256i(weights), __m256i(x))));
 }
-INLINE Ints finish_nibbles(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+INLINE Ints high_nibbles(Ints bytes) { return bytes >> 4 & 0x0f0f0f0f; }
+INLINE Ints widen(Ints shorts) { return Ints(_mm256_madd_epi16(__m256i(shorts), _mm256_set1_epi16(1))); }
+INLINE void finish_nibbles(Ints& low, Ints& high) { low = widen(low), high = widen(high); }
 
 }  // namespace
 }  // namespace treadle

@@ -42,7 +42,9 @@ INLINE void dot_bytes(Ints& sum, Ints weights, Ints x) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
 }
 INLINE void dot_nibbles(Ints& sum, Ints weights, Ints x) { dot_bytes(sum, weights, x); }
-INLINE Ints finish_nibbles(Ints sum) { return sum; }
+// The whole byte is multiplied, and its low nibble's part is taken off once a block.
+INLINE Ints high_nibbles(Ints bytes) { return bytes; }
+INLINE void finish_nibbles(Ints& low, Ints& high) { high = (high - low) >> 4; }
 
 }  // namespace
 }  // namespace treadle

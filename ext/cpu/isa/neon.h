@@ -29,7 +29,8 @@ INLINE void dot_shorts(Ints& sum, Ints weights, Ints x) {
 }
 INLINE void dot_nibbles(Ints& sum, Ints weights, Ints x) { sum = vdotq_s32(sum, int8x16_t(weights), int8x16_t(x)); }
 INLINE void dot_bytes(Ints& sum, Ints weights, Ints x) { dot_nibbles(sum, weights ^ int32_t(0x80808080), x); }
-INLINE Ints finish_nibbles(Ints sum) { return sum; }
+INLINE Ints high_nibbles(Ints bytes) { return Ints(vshrq_n_u8(uint8x16_t(bytes), 4)); }
+INLINE void finish_nibbles(Ints&, Ints&) {}
 
 }  // namespace
 }  // namespace treadle

@@ -37,9 +37,11 @@ INLINE void dot_bytes(Ints& sum, Ints weights, Ints x) {
     const Ints odd = Ints(Shorts(UnsignedShorts(weights) >> 8) * (Shorts(x) >> 8));
     sum += low_short(even) + (even >> 16) + low_short(odd) + (odd >> 16);
 }
-// The same for weights below 16, over at most one block from zero. The sum is ready after finish_nibbles.
+// The same for the low nibbles of bytes, or for their high_nibbles, over at most one block from zero. The two
+// sums are ready after finish_nibbles.
 INLINE void dot_nibbles(Ints& sum, Ints weights, Ints x) { dot_bytes(sum, weights, x); }
-INLINE Ints finish_nibbles(Ints sum) { return sum; }
+INLINE Ints high_nibbles(Ints bytes) { return bytes >> 4 & 0x0f0f0f0f; }
+INLINE void finish_nibbles(Ints&, Ints&) {}
 
 }  // namespace
 }  // namespace treadle

@@ -13,7 +13,8 @@ namespace {
 template <int Bits, int R>
 INLINE void dot_panel(Ints (&sums)[R][2], const uint8_t* panel, const int16_t* codes, size_t stride, int inputs,
                       Prefetcher& prefetcher) {
-    for (const int16_t* end = codes + inputs; codes < end; codes += 4, panel += panel_bytes<Bits>(4)) {
+    const int16_t* end = codes + inputs;
+    do {
         UNROLL for (int step = 0; step < 2; ++step) {
             if (step == 0 || (Bits == 16 && kTilesAcross == 1)) prefetcher.step();
             const Ints low = read_half<Bits>(panel, 2 * step), high = read_half<Bits>(panel, 2 * step + 1);
@@ -23,7 +24,8 @@ INLINE void dot_panel(Ints (&sums)[R][2], const uint8_t* panel, const int16_t* c
                 dot_shorts(sums[r][1], high, x);
             }
         }
-    }
+        panel += panel_bytes<Bits>(4);
+    } while ((codes += 4) < end);
 }
 
 template <int Bits, int R>
@@ -49,51 +51,60 @@ struct Blend {
     float earlier, page;
 };
 
-// Slots from `visible` on hold anything at all, so they are replaced and never multiplied.
-template <bool Partial>
-INLINE Blend weigh_page(const TokenScales& scales, const float* scores, int visible, Query& query, int16_t* weights) {
+// Slots from `visible` on hold anything at all, so they are replaced and never multiplied. Each stage is a long
+// chain of dependent instructions, so it is done for all rows before the next.
+template <bool Partial, int R>
+INLINE void weigh_page(const TokenScales& scales, const float (&scores)[R][kPageTokens], const int (&visible)[R],
+                       Query* queries, int16_t (&weights)[R][kPageTokens], Blend (&blends)[R]) {
     constexpr int kVectors = kPageTokens / kLanes;
-    const auto seen = [&](const float* from, int v, float otherwise) {
+    const auto seen = [&](const float* from, int r, int v, float otherwise) {
         const Floats x = load(from + v * kLanes);
-        return !Partial ? x : kLaneNumbers < visible - v * kLanes ? x : splat(otherwise);
+        return !Partial ? x : kLaneNumbers < visible[r] - v * kLanes ? x : splat(otherwise);
     };
-    Floats peak = seen(scores, 0, -kInfinity);
-    UNROLL for (int v = 1; v < kVectors; ++v) peak = max(peak, seen(scores, v, -kInfinity));
-    peak = max_lanes(peak);
-    const Floats base = peak - __builtin_log2f(kLargestWeight - 1);
-    Floats total{};
+    Floats peaks[R], totals[R] = {};
+    UNROLL for (int r = 0; r < R; ++r) peaks[r] = seen(scores[r], r, 0, -kInfinity);
+    UNROLL for (int v = 1; v < kVectors; ++v)
+        UNROLL for (int r = 0; r < R; ++r) peaks[r] = max(peaks[r], seen(scores[r], r, v, -kInfinity));
+    UNROLL for (int r = 0; r < R; ++r) peaks[r] = max_lanes(peaks[r]);
     UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Floats weight = exp2<true>(seen(scores, v, -kInfinity) - base);
-        store_shorts(weights + v * kLanes, round_to_ints(weight));
-        total = fma(weight, seen(scales.inverse_value, v, 0), total);
+        UNROLL for (int r = 0; r < R; ++r) {
+            const Floats base = peaks[r] - __builtin_log2f(kLargestWeight - 1);
+            const Floats weight = exp2<true>(seen(scores[r], r, v, -kInfinity) - base);
+            store_shorts(weights[r] + v * kLanes, round_to_ints(weight));
+            totals[r] = fma(weight, seen(scales.inverse_value, r, v, 0), totals[r]);
+        }
     }
-    const Floats lower = exp2(-abs(peak - query.peak));
-    const Ints higher = peak > query.peak;
-    const Floats earlier = higher ? lower : splat(1.0f), page = higher ? splat(1.0f) : lower;
-    query.peak = max(peak, splat(query.peak))[0];
-    store(query.total, fma(total, page, load(query.total) * earlier));
-    return {earlier[0], page[0]};
+    UNROLL for (int r = 0; r < R; ++r) {
+        Query& query = queries[r];
+        const Floats lower = exp2<true>(-abs(peaks[r] - query.peak));
+        const Ints higher = peaks[r] > query.peak;
+        const Floats earlier = higher ? lower : splat(1.0f), page = higher ? splat(1.0f) : lower;
+        query.peak = max(peaks[r], splat(query.peak))[0];
+        store(query.total, fma(totals[r], page, load(query.total) * earlier));
+        blends[r] = {earlier[0], page[0]};
+    }
 }
 
 template <int KeyBits, int ValueBits, int R>
 __attribute__((noinline)) void fold_page(const Block& block, int width, int first_position, Query* queries,
                                          Prefetcher& shared_prefetcher) {
     Prefetcher prefetcher = shared_prefetcher;
-    int visible[R], tokens = 0;
+    int visible[R], tokens = 0, fewest = kPageTokens;
     UNROLL for (int r = 0; r < R; ++r) {
         visible[r] = lesser(queries[r].position.index + 1 - first_position, kPageTokens);
         tokens = greater(tokens, visible[r]);
+        fewest = lesser(fewest, visible[r]);
+        // Many queries' sums and two pages overflow the first cache.
+        __builtin_prefetch(queries[r].total, 1);
+        for (int i = 0; i < width; i += kLineBytes / sizeof(float)) __builtin_prefetch(queries[r].sum + i, 1);
     }
     alignas(64) float scores[R][kPageTokens];
     score_page<KeyBits>(block, width, tokens, queries, scores, prefetcher);
 
     alignas(64) int16_t weights[R][kPageTokens];
     Blend blends[R];
-    UNROLL for (int r = 0; r < R; ++r) {
-        blends[r] = visible[r] == kPageTokens
-                        ? weigh_page<false>(*block.scales, scores[r], visible[r], queries[r], weights[r])
-                        : weigh_page<true>(*block.scales, scores[r], visible[r], queries[r], weights[r]);
-    }
+    if (fewest == kPageTokens) weigh_page<false>(*block.scales, scores, visible, queries, weights, blends);
+    else weigh_page<true>(*block.scales, scores, visible, queries, weights, blends);
 
     for (int first = 0; first < width; first += kPanelColumns) {
         const uint8_t* panel = block.values + first / kPanelColumns * panel_bytes<ValueBits>(kPageTokens);
@@ -113,7 +124,7 @@ __attribute__((noinline)) void fold_page(const Block& block, int width, int firs
 
 INLINE void begin_query(const CacheLayer& cache, const float* source, Position position, Query& query) {
     const int padded = cache.padded_width;
-    read_head(cache, source, cache.key_bits, query.sum);
+    copy_head(source, cache.head_width, cache.key_bits, query.sum, padded);
     query.scale = quantise_shorts(query.sum, padded, query.codes) * (kLog2E / __builtin_sqrtf(cache.head_width));
     query.peak = -kInfinity;
     query.position = position;
@@ -122,7 +133,7 @@ INLINE void begin_query(const CacheLayer& cache, const float* source, Position p
 }
 
 INLINE void finish_query(const CacheLayer& cache, Query& query, float* target) {
-    spread_outliers(query.sum, cache.padded_width, cache.value_bits);
+    copy_head(query.sum, cache.padded_width, cache.value_bits, query.sum, cache.padded_width);
     const float inverse = 1 / sum_lanes(load(query.total))[0];
     const int width = cache.head_width;
     int i = 0;
@@ -143,6 +154,10 @@ void attend(const CacheLayer& cache, int kv_head, const int* rows, int row_count
                 visit(buffer.data + rows[r] * buffer.stride + (kv_head * sharers + h) * cache.head_width,
                       positions[rows[r]], queries[r * sharers + h]);
     };
+    const auto fetch = [&](float* head, Position, Query&) {
+        for (int i = 0; i < cache.head_width; i += kLineBytes / sizeof(float)) __builtin_prefetch(head + i, 1);
+    };
+    each_query(source, fetch);
     int pages = 0;
     each_query(source, [&](float* head, Position position, Query& query) {
         begin_query(cache, head, position, query);
@@ -159,7 +174,7 @@ void attend(const CacheLayer& cache, int kv_head, const int* rows, int row_count
             const int next = page_at(queries[last - 1], index + 1);
             int tiles = (last - first + kTileRows - 1) / kTileRows;
             const int steps = tiles * kTilesAcross * width * (1 + (cache.key_bits == 16 && kTilesAcross == 1));
-            Prefetcher prefetcher({next < 0 ? upcoming : Block(cache, next, kv_head).keys, cache.block_bytes}, steps);
+            Prefetcher prefetcher({next < 0 ? upcoming : cache.block(next, kv_head), cache.block_bytes}, steps);
             for (int q = first; q < last; --tiles) {
                 const int height = (last - q + tiles - 1) / tiles;
                 with_cache_bits(cache, [&]<int KeyBits, int ValueBits>() {

@@ -28,7 +28,7 @@ struct Block {
 
     INLINE Block(const CacheLayer& cache, int page, int kv_head) {
         const int bytes_per_bit = kPageTokens * cache.padded_width / 8;
-        keys = cache.blocks + page * cache.page_bytes + kv_head * cache.block_bytes;
+        keys = cache.block(page, kv_head);
         values = keys + bytes_per_bit * cache.key_bits;
         scales = reinterpret_cast<TokenScales*>(values + bytes_per_bit * cache.value_bits);
     }
@@ -71,16 +71,9 @@ INLINE void write_values(uint8_t* values, int width, unsigned slot, const float*
 }
 
 // Narrow codes are rotated first, since a few channels of a head are far larger than the rest.
-INLINE void spread_outliers(float* head, int width, int bits) {
-    if (bits == 16) return;
-    if (width % 64 == 0) hadamard<64>(head, width);
-    else hadamard<32>(head, width);
-}
-
-INLINE void read_head(const CacheLayer& cache, const float* from, int bits, float* head) {
-    const int width = cache.head_width, padded = cache.padded_width;
-    for (int i = 0; i < padded; i += kLanes) store(head + i, load_some(from + i, width - i, 0));
-    spread_outliers(head, padded, bits);
+INLINE void copy_head(const float* from, int count, int bits, float* head, int padded) {
+    if (padded % 64 == 0) copy_blocks<64>(from, nullptr, count, bits < 16, head, padded);
+    else copy_blocks<32>(from, nullptr, count, bits < 16, head, padded);
 }
 
 template <class Body>
@@ -114,7 +107,7 @@ void rotate_and_store(const CacheLayer& cache, int kv_head, float* row, const fl
     with_cache_bits(cache, [&]<int KeyBits, int ValueBits>() {
         alignas(64) float head[kMaxHeadWidth];
         alignas(64) int16_t codes[kMaxHeadWidth];
-        read_head(cache, key, KeyBits, head);
+        copy_head(key, width, KeyBits, head, padded);
         float& key_scale = block.scales->key[slot];
         if constexpr (KeyBits == 16) {
             key_scale = quantise_shorts(head, padded, codes);
@@ -124,7 +117,7 @@ void rotate_and_store(const CacheLayer& cache, int kv_head, float* row, const fl
         }
         write_keys<KeyBits>(block.keys, padded, slot, codes);
 
-        read_head(cache, key + cache.kv_heads * width, ValueBits, head);
+        copy_head(key + cache.kv_heads * width, width, ValueBits, head, padded);
         const float scale = usable(largest_size(head, padded) / kLargestCode<ValueBits>);
         block.scales->log2_value[slot] = __builtin_log2f(scale);
         block.scales->inverse_value[slot] = 1 / scale;

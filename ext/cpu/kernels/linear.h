@@ -26,7 +26,7 @@ INLINE void dot_line(Ints (&sums)[R][2], const uint8_t* weights, const uint8_t* 
         if (step % kStepsPerPrefetch == 0) prefetcher.step();
         Ints halves[2] = {load<Ints>(weights)};
         if constexpr (Bits == 4) {
-            halves[1] = (halves[0] >> 4) & 0x0f0f0f0f;
+            halves[1] = high_nibbles(halves[0]);
             halves[0] &= 0x0f0f0f0f;
         } else {
             halves[1] = load<Ints>(weights + 64);
@@ -87,13 +87,16 @@ __attribute__((noinline)) void multiply_tile(PanelProduct& product, int row, int
             codes += rows * kLineBytes;
         } while (--lines);
 
+        if constexpr (Bits == 4) {
+            UNROLL for (int r = 0; r < R; ++r) finish_nibbles(sums[r][0], sums[r][1]);
+        }
         UNROLL for (int h = 0; h < 2; ++h) {
             const Floats scales = load_scales(weights, h);
             Floats zeros = splat(Bits == 4 ? -8.0f : 0.0f);
             if constexpr (Offsets) zeros -= load_scales(weights + kPanelColumns * kScaleBytes, h);
             UNROLL for (int r = 0; r < R; ++r) {
                 const GroupScale& row_scale = row_scales[r];
-                Floats dot = to_floats(Bits == 4 ? finish_nibbles(sums[r][h]) : sums[r][h]);
+                Floats dot = to_floats(sums[r][h]);
                 if constexpr (Offsets || Bits == 4) dot = fma(zeros, splat(row_scale.sum), dot);
                 totals[r][h] = fma(dot, scales * row_scale.scale, totals[r][h]);
             }
@@ -105,25 +108,26 @@ __attribute__((noinline)) void multiply_tile(PanelProduct& product, int row, int
 }
 
 template <int Bits, bool Offsets>
-void multiply_tiles(PanelProduct& product, int rows, int tiles) {
-    for (int row = 0; row < rows; --tiles) {
-        const int height = (rows - row + tiles - 1) / tiles;  // even tiles: a low one wastes its loads
+void multiply_tiles(PanelProduct& product, int row, int end_row, int tiles) {
+    for (; row < end_row; --tiles) {
+        const int height = (end_row - row + tiles - 1) / tiles;  // even tiles: a low one wastes its loads
         for (int column = 0; column < kHalfPanel; column += kLanes)
             with_tile_rows(height, [&]<int R>() { multiply_tile<Bits, Offsets, R>(product, row, column); });
         row += height;
     }
 }
 
-void multiply_panel(const Matrix& matrix, int panel, const Activations& activations, int rows,
+void multiply_panel(const Matrix& matrix, int panel, const Activations& activations, int first_row, int end_row,
                     const Epilogue& epilogue, Rows target, Upcoming weights, Upcoming cache) {
-    const int tiles = (rows + kTileRows - 1) / kTileRows;
+    const int tiles = (end_row - first_row + kTileRows - 1) / kTileRows;
     const int steps = tiles * (matrix.inputs / (matrix.bits == 16 ? 2 : 4));
     const bool has_time_to_spare = tiles > 1 && cache.bytes > 0;
     PanelProduct product{matrix, activations, epilogue, target, panel,
                          has_time_to_spare ? Prefetcher(weights, cache, steps) : Prefetcher(weights, steps)};
-    if (matrix.bits == 16) multiply_tiles<16, false>(product, rows, tiles);
-    else if (matrix.bits == 8) (matrix.has_offsets ? multiply_tiles<8, true> : multiply_tiles<8, false>)(product, rows, tiles);
-    else (matrix.has_offsets ? multiply_tiles<4, true> : multiply_tiles<4, false>)(product, rows, tiles);
+    const auto multiply = matrix.bits == 16  ? multiply_tiles<16, false>
+                          : matrix.bits == 8 ? (matrix.has_offsets ? multiply_tiles<8, true> : multiply_tiles<8, false>)
+                                             : (matrix.has_offsets ? multiply_tiles<4, true> : multiply_tiles<4, false>);
+    multiply(product, first_row, end_row, tiles);
 }
 
 }  // namespace

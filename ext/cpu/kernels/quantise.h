@@ -12,18 +12,24 @@ INLINE float usable(float scale) { return scale < 0x1p-40f ? 0x1p-40f : scale; }
 // As integers, sizes keep their order and a NaN is the largest.
 INLINE Ints size_bits(Floats x) { return Ints(abs(x)); }
 
-INLINE float largest_size(const float* values, int count) {
+// `count` is a multiple of 32, here and below, unless it says otherwise.
+template <class Size>
+INLINE float largest(const float* values, int count, Size size) {
     Ints peak{};
-    for (int i = 0; i < count; i += kLanes) peak = max(peak, size_bits(load(values + i)));
+    for (int i = 0; i < count; i += 2 * kLanes)
+        peak = max(peak, max(size(load(values + i)), size(load(values + i + kLanes))));
     return Floats(max_lanes(peak))[0];
 }
 
+INLINE float largest_size(const float* values, int count) { return largest(values, count, size_bits); }
+
+// Of any count.
 INLINE float sum_of_squares(const float* values, int count) {
     Floats even{}, odd{};
-    for (int i = 0; i < count; i += 2 * kLanes) {
-        even = fma(load(values + i), load(values + i), even);
-        odd = fma(load(values + i + kLanes), load(values + i + kLanes), odd);
-    }
+    const auto add = [](Floats x, Floats& sum) { sum = fma(x, x, sum); };
+    int i = 0;
+    for (; i + 2 * kLanes <= count; i += 2 * kLanes) add(load(values + i), even), add(load(values + i + kLanes), odd);
+    for (; i < count; i += kLanes) add(load_some(values + i, count - i, 0), even);
     return sum_lanes(even + odd)[0];
 }
 
@@ -47,54 +53,54 @@ INLINE void write_shorts(const float* values, int count, float scale, void* code
 
 // Gives the codes a length under sqrt(2 ** 31). By Cauchy-Schwarz the dot product of two such vectors fits
 // in 32 bits however long they are, and typical values still get 12 or 13 bits.
-INLINE float quantise_shorts(const float* values, int count, void* codes, size_t pitch = kLineBytes) {
+INLINE float scale_for_shorts(const float* values, int count) {
     const float by_length = __builtin_sqrtf(sum_of_squares(values, count)) * (1.0f / 46000);
     const float by_peak = largest_size(values, count) * (1.0f / 32760);
-    const float scale = usable(by_peak > by_length ? by_peak : by_length);
-    write_shorts(values, count, scale, codes, pitch);
+    return usable(by_length > by_peak ? by_length : by_peak);
+}
+
+INLINE float quantise_shorts(const float* values, int count, int16_t* codes) {
+    const float scale = scale_for_shorts(values, count);
+    write_shorts(values, count, scale, codes);
     return scale;
 }
 
-INLINE GroupScale quantise_bytes(const float* values, int count, void* codes, size_t pitch) {
-    Ints peak{};
-    for (int i = 0; i < count; i += kLanes) {
-        const Floats x = load(values + i);
-        peak = max(peak, size_bits(x));
-        if constexpr (kBytePairsSaturate) peak = max(peak, size_bits(x + swapped<1>(x)));
-    }
-    const float scale = usable(Floats(max_lanes(peak))[0] * (1.0f / 127));
-    Ints sums{};
-    write_codes<int8_t>(values, count, scale, codes, pitch, [&](Ints code) { sums += code; });
-    const int32_t sum = sum_lanes(sums)[0];
-    return {scale, float(sum), sum * (kByteBias - 128)};
+INLINE float scale_for_bytes(const float* values, int count) {
+    const auto size = [](Floats x) {
+        return kBytePairsSaturate ? max(size_bits(x), size_bits(x + swapped<1>(x))) : size_bits(x);
+    };
+    return usable(largest(values, count, size) * (1.0f / 127));
 }
 
 void quantise_row(const float* source, const Prologue& prologue, const Matrix& matrix, const Activations& into,
-                  int row, float* values) {
+                  int row, int first, int end, float* values) {
     const int width = prologue.width;
-    const float* norm_weight = prologue.norm_weight;
-    for (int i = 0; i < matrix.inputs; i += kLanes) store(values + i, load_some(source + i, width - i, 0));
-    float unit = 1;
-    if (norm_weight) {
-        unit = 1 / __builtin_sqrtf(sum_of_squares(values, matrix.inputs) / width + prologue.norm_epsilon);
-        for (int i = 0; i < width; i += kLanes)
-            store(values + i, load(values + i) * unit * load_some(norm_weight + i, width - i, 0));
+    const float* weights = prologue.norm_weight;
+    // The norm's divisor goes into the scales, so that nothing waits for it.
+    const float unit = weights ? 1 / __builtin_sqrtf(sum_of_squares(source, width) / width + prologue.norm_epsilon) : 1;
+    if (const int32_t* order = prologue.permutation) {
+        for (int i = first; i < lesser(end, width); ++i) values[i] = source[order[i]] * (weights ? weights[order[i]] : 1);
+        source = values, weights = nullptr;
     }
-    if (prologue.permutation) {
-        for (int i = 0; i < width; ++i) {
-            const int from = prologue.permutation[i];
-            values[i] = source[from] * unit * (norm_weight ? norm_weight[from] : 1);
-        }
-    }
-    if (matrix.rotated) hadamard<kBlockInputs>(values, matrix.inputs);
+    copy_blocks<kBlockInputs>(source + first, weights ? weights + first : nullptr, lesser(end, width) - first,
+                              matrix.rotated, values + first, end - first);
 
-    const int group = matrix.group, bits = matrix.bits, inputs = matrix.inputs;
+    const int group = matrix.group, bits = matrix.bits;
     const size_t pitch = into.rows * kLineBytes, lines = group * (bits == 16 ? 2 : 1) / kLineBytes;
-    uint8_t* codes = into.codes + row * kLineBytes;
-    GroupScale* scales = into.scales + row;
-    for (int i = 0; i < inputs; i += group, scales += into.rows, codes += lines * pitch) {
-        if (bits == 16) *scales = {quantise_shorts(values + i, group, codes, pitch), 0, 0};
-        else *scales = quantise_bytes(values + i, group, codes, pitch);
+    // All scales come first, so that their slow divisions overlap.
+    GroupScale* const first_scale = into.scales + first / group * into.rows + row;
+    GroupScale* scales = first_scale;
+    for (int i = first; i < end; i += group, scales += into.rows)
+        scales->scale = bits == 16 ? scale_for_shorts(values + i, group) : scale_for_bytes(values + i, group);
+    scales = first_scale;
+    uint8_t* codes = into.codes + first / group * lines * pitch + row * kLineBytes;
+    for (int i = first; i < end; i += group, scales += into.rows, codes += lines * pitch) {
+        const float scale = scales->scale;
+        Ints sums{};
+        if (bits == 16) write_shorts(values + i, group, scale, codes, pitch);
+        else write_codes<int8_t>(values + i, group, scale, codes, pitch, [&](Ints code) { sums += code; });
+        const int32_t sum = sum_lanes(sums)[0];
+        *scales = {scale * unit, float(sum), sum * (kByteBias - 128)};
     }
 }
 
@@ -173,7 +179,7 @@ Grid fit_grid(const float* values, int count, int bits, bool with_offset) {
 }
 
 void quantise_weights(float* values, const Matrix& format, void* codes, float* scales, float* offsets) {
-    if (format.rotated) hadamard<kBlockInputs>(values, format.inputs);
+    if (format.rotated) copy_blocks<kBlockInputs>(values, nullptr, format.inputs, true, values, format.inputs);
     for (int start = 0, group = 0; start < format.inputs; start += format.group, ++group) {
         if (format.bits == 16) {
             scales[group] = quantise_shorts(values + start, format.group, static_cast<int16_t*>(codes) + start);

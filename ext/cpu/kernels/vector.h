@@ -86,24 +86,39 @@ INLINE Floats hadamard_lanes(Floats x) {
     }
 }
 
-// The orthonormal Hadamard transform of each Size floats. It spreads an outlier over its block, keeps dot
+// The orthonormal Hadamard transform. It spreads an outlier over its block, keeps dot
 // products, and is its own inverse.
-template <int Size>
-INLINE void hadamard(float* values, int count) {
-    constexpr int kVectors = Size / kLanes;
-    for (float* block = values; block < values + count; block += Size) {
-        Floats x[kVectors];
-        UNROLL for (int v = 0; v < kVectors; ++v) x[v] = hadamard_lanes(load(block + v * kLanes));
-        UNROLL for (int distance = 1; distance < kVectors; distance *= 2) {
-            UNROLL for (int v = 0; v < kVectors; ++v) {
-                if (v & distance) continue;
-                const Floats a = x[v], b = x[v + distance];
-                x[v] = a + b;
-                x[v + distance] = a - b;
-            }
+template <int Vectors>
+INLINE void hadamard(Floats (&x)[Vectors]) {
+    UNROLL for (int v = 0; v < Vectors; ++v) x[v] = hadamard_lanes(x[v]);
+    UNROLL for (int distance = 1; distance < Vectors; distance *= 2) {
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+            if (v & distance) continue;
+            const Floats a = x[v], b = x[v + distance];
+            x[v] = a + b;
+            x[v + distance] = a - b;
         }
-        UNROLL for (int v = 0; v < kVectors; ++v) store(block + v * kLanes, x[v] * (1 / __builtin_sqrtf(Size)));
     }
+    UNROLL for (int v = 0; v < Vectors; ++v) x[v] *= 1 / __builtin_sqrtf(Vectors * kLanes);
+}
+
+// Copies `count` floats, times `factors` if there are any, into `padded` floats, a block of Size at a time.
+template <int Size>
+INLINE void copy_blocks(const float* from, const float* factors, int count, bool rotate, float* to, int padded) {
+    constexpr int kVectors = Size / kLanes;
+    const auto copy = [&](int first, auto read) {
+        Floats x[kVectors];
+        UNROLL for (int v = 0; v < kVectors; ++v) x[v] = read(from, first + v * kLanes);
+        if (factors) {
+            UNROLL for (int v = 0; v < kVectors; ++v) x[v] *= read(factors, first + v * kLanes);
+        }
+        if (rotate) hadamard(x);
+        UNROLL for (int v = 0; v < kVectors; ++v) store(to + first + v * kLanes, x[v]);
+    };
+    int first = 0;
+    for (; first + Size <= count; first += Size) copy(first, [](const float* values, int i) { return load(values + i); });
+    for (; first < padded; first += Size)
+        copy(first, [&](const float* values, int i) { return load_some(values + i, count - i, 0); });
 }
 
 // Asks for two stretches of memory a line at a time from inside a loop, so that fetching overlaps arithmetic.
