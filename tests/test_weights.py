@@ -17,7 +17,7 @@ ROWS, OUTPUTS, INPUTS = 13, 96, 256
 @pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
 @pytest.mark.parametrize("permuted", [False, True])
 @pytest.mark.parametrize(
-    ("bits", "group", "has_offsets"), [(4, 64, True), (4, 64, False), (8, 128, True), (8, 64, False)]
+    ("bits", "group", "has_offsets"), [(4, 256, True), (4, 64, False), (8, 128, True), (8, 64, False)]
 )
 def test_codes_from_elsewhere_run_as_they_are(instruction_set, permuted, bits, group, has_offsets):
     rng = np.random.default_rng(0)

@@ -59,7 +59,7 @@ Overloaded(Cases...) -> Overloaded<Cases...>;
 
 Matrix describe_matrix(int outputs, int inputs, int bits, int group, bool has_offsets, bool rotated) {
     require(bits == 4 || bits == 8 || (bits == 16 && !has_offsets), "codes have 4 or 8 bits, or 16 with no offset");
-    require(group > 0 && group % kBlockInputs == 0 && (bits != 4 || group == kBlockInputs), "unsupported group size");
+    require(group > 0 && group % kBlockInputs == 0, "a group is whole blocks");
     require(outputs > 0 && inputs > 0 && inputs % group == 0, "a matrix has whole groups");
     const size_t column_bytes = inputs * bits / 8 + inputs / group * (bits == 16 ? 4 : 2) * (1 + has_offsets);
     return {nullptr, column_bytes * kPanelColumns, divide_up(outputs, kPanelColumns), inputs, bits, group, has_offsets, rotated};

@@ -22,16 +22,15 @@ class Format(Struct, frozen=True, kw_only=True):
     rotated: bool = False  # by a Hadamard transform of each 64 inputs, which activations then go through too
 
     @classmethod
-    def choose(cls, weights: WeightFormat, inputs: int, *, is_head: bool) -> Self:
+    def choose(cls, weights: WeightFormat, inputs: int, *, sensitive: bool) -> Self:
         padded = round_up(inputs, BLOCK_INPUTS)
         groups = range(BLOCK_INPUTS, LONGEST_GROUP + 1, BLOCK_INPUTS)
         longest = max(group for group in groups if padded % group == 0)
         if weights == "stored":
             return cls(bits=16, group=longest)
-        # An error in the head goes straight into the logits.
-        if weights == "q8" or is_head:
+        if weights == "q8" or sensitive:
             return cls(bits=8, group=longest, rotated=True)
-        return cls(bits=4, group=BLOCK_INPUTS, has_offsets=True, rotated=True)
+        return cls(bits=4, group=longest, has_offsets=True, rotated=True)
 
     def matrix(self, outputs: int, inputs: int) -> _cpu.Matrix:
         padded = round_up(inputs, self.group)

@@ -16,7 +16,7 @@ from treadle import _cpu
 from treadle._cpu import PANEL_COLUMNS
 from treadle.backends import host
 from treadle.backends.packing import Format, in_panel_order, pack, quantise, round_up
-from treadle.backends.program import LOGITS, Linear, Program
+from treadle.backends.program import LOGITS, Attend, Linear, Program
 from treadle.checkpoint import Tensors
 from treadle.errors import CheckpointError
 from treadle.events import Loading, OnLoading
@@ -40,10 +40,12 @@ class PackedWeights:
         self._weights = weights
         self.placed: dict[Linear, Placed] = {}
         self.nbytes = 0
+        # The head and the queries, keys and values are a small part of the weights but most of the error.
+        sensitive = {LOGITS} | {op.source for op in program.ops if isinstance(op, Attend)}
         for op in program.ops:
             if isinstance(op, Linear):
                 inputs, outputs = program.buffers[op.source], program.buffers[op.target]
-                form = Format.choose(weights, inputs, is_head=op.target == LOGITS)
+                form = Format.choose(weights, inputs, sensitive=op.target in sensitive)
                 matrix = form.matrix(
                     2 * round_up(outputs, PANEL_COLUMNS // 2) if op.gated else outputs, inputs
                 )

@@ -12,6 +12,7 @@ namespace {
 constexpr int kTileRows = 5;
 constexpr int kByteBias = 0;
 constexpr bool kBytePairsSaturate = true;
+constexpr bool kNibbleSumsAreShort = true;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }

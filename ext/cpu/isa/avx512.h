@@ -21,6 +21,7 @@ namespace {
 constexpr int kTileRows = 6;
 constexpr int kByteBias = 0;
 constexpr bool kBytePairsSaturate = false;
+constexpr bool kNibbleSumsAreShort = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
@@ -42,7 +43,7 @@ INLINE void dot_bytes(Ints& sum, Ints weights, Ints x) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
 }
 INLINE void dot_nibbles(Ints& sum, Ints weights, Ints x) { dot_bytes(sum, weights, x); }
-// The whole byte is multiplied, and its low nibble's part is taken off once a block.
+// The whole byte is multiplied, and its low nibble's part is taken off once a group.
 INLINE Ints high_nibbles(Ints bytes) { return bytes; }
 INLINE void finish_nibbles(Ints& low, Ints& high) { high = (high - low) >> 4; }
 

@@ -12,6 +12,7 @@ namespace {
 constexpr int kTileRows = 6;
 constexpr int kByteBias = 128;  // sdot multiplies signed bytes
 constexpr bool kBytePairsSaturate = false;
+constexpr bool kNibbleSumsAreShort = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }

@@ -13,6 +13,8 @@ constexpr int kTileRows = 4;
 constexpr int kByteBias = 0;
 // Whether two neighbouring activations must add up to at most 128 in size.
 constexpr bool kBytePairsSaturate = false;
+// Whether dot_nibbles has room for only one block of inputs.
+constexpr bool kNibbleSumsAreShort = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
@@ -37,7 +39,7 @@ INLINE void dot_bytes(Ints& sum, Ints weights, Ints x) {
     const Ints odd = Ints(Shorts(UnsignedShorts(weights) >> 8) * (Shorts(x) >> 8));
     sum += low_short(even) + (even >> 16) + low_short(odd) + (odd >> 16);
 }
-// The same for the low nibbles of bytes, or for their high_nibbles, over at most one block from zero. The two
+// The same for the low nibbles of bytes, or for their high_nibbles, starting from zero. The two
 // sums are ready after finish_nibbles.
 INLINE void dot_nibbles(Ints& sum, Ints weights, Ints x) { dot_bytes(sum, weights, x); }
 INLINE Ints high_nibbles(Ints bytes) { return bytes >> 4 & 0x0f0f0f0f; }

@@ -64,7 +64,7 @@ template <int Bits, bool Offsets, int R>
 __attribute__((noinline)) void multiply_tile(PanelProduct& product, int row, int column) {
     constexpr int kCodeBytes = Bits == 16 ? 2 : 1, kScaleBytes = Bits == 16 ? 4 : 2;
     const Matrix& matrix = product.matrix;
-    const int group = Bits == 4 ? kBlockInputs : matrix.group, groups = matrix.inputs / group;
+    const int group = matrix.group, groups = matrix.inputs / group;
     const size_t rows = product.activations.rows;
     const uint8_t* codes = product.activations.codes + row * kLineBytes;
     const GroupScale* row_scales = product.activations.scales + row;
@@ -82,12 +82,21 @@ __attribute__((noinline)) void multiply_tile(PanelProduct& product, int row, int
             sums[r][0] = sums[r][1] = Bits == 8 ? splat(row_scales[r].start) : Ints{};
         int lines = group * kCodeBytes / kLineBytes;
         do {
-            dot_line<Bits>(sums, weights + column * 4, codes, prefetcher);
+            if constexpr (Bits == 4 && kNibbleSumsAreShort) {
+                Ints shorts[R][2] = {};
+                dot_line<Bits>(shorts, weights + column * 4, codes, prefetcher);
+                UNROLL for (int r = 0; r < R; ++r) {
+                    finish_nibbles(shorts[r][0], shorts[r][1]);
+                    sums[r][0] += shorts[r][0], sums[r][1] += shorts[r][1];
+                }
+            } else {
+                dot_line<Bits>(sums, weights + column * 4, codes, prefetcher);
+            }
             weights += kLineBytes / kCodeBytes * kPanelColumns * Bits / 8;
             codes += rows * kLineBytes;
         } while (--lines);
 
-        if constexpr (Bits == 4) {
+        if constexpr (Bits == 4 && !kNibbleSumsAreShort) {
             UNROLL for (int r = 0; r < R; ++r) finish_nibbles(sums[r][0], sums[r][1]);
         }
         UNROLL for (int h = 0; h < 2; ++h) {

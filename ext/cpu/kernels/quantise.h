@@ -165,7 +165,7 @@ Grid fit_grid(const float* values, int count, int bits, bool with_offset) {
         const float clipped = 0.25f * (attempt - 1);
         Grid grid{usable((high > -low ? high : -low) / (half - 1 + clipped)), 0, half};
         if (with_offset) {
-            grid.scale = usable((high - low) / (2 * half - 1 + 1.5f * clipped));
+            grid.scale = usable((high - low) / (2 * half - 1 + (count > kBlockInputs ? 3 : 1.5f) * clipped));
             grid.offset = -0.5f - (high + low) / (2 * grid.scale);
             grid = grid.refitted(values, count, true);
         }
