@@ -13,6 +13,7 @@ from benchmarks.launch import EngineError, launch, time_engine
 from benchmarks.table import Row
 from benchmarks.trial import Scoring, Timing, Workload
 from benchmarks.workloads import SHAPES, load_workload, scored_text
+from treadle.options import Options
 
 
 def parse_options() -> argparse.Namespace:
@@ -27,7 +28,7 @@ def parse_options() -> argparse.Namespace:
         default=list(contenders.BITS),
         help="Treadle's formats; peers run at the same or a higher precision",
     )
-    add("--kv", choices=("f16", "q8", "q6", "q4"), default="f16", help="Treadle's cache format")
+    add("--kv", choices=("f16", "q8", "q6", "q4"), help="Treadle's cache format, if not its default")
     add("--peers", nargs="*", choices=contenders.PEERS, default=list(contenders.PEERS), help="may be empty")
     add("--repeats", type=int, default=1, help="rounds over all engines; the median is shown")
     add(
@@ -107,7 +108,7 @@ def main() -> int:
     hardware = limits.measure()
 
     results: dict[str, list[Row]] = {}
-    print(f"## {options.model}, {install.cpu_count()} threads, Treadle's cache in {options.kv}\n")
+    print(f"## {options.model}, {install.cpu_count()} threads\n")
     for name, workload in workloads.items():
         results[name] = rows = measure_times(workload, lineups[name], options.repeats)
         for entrant, row in zip(lineups[name], rows, strict=True):
@@ -115,7 +116,7 @@ def main() -> int:
             if not row.is_peer and not workload.natural:
                 work = (workload.prompts, workload.new_tokens, workload.at_once)
                 row.floor_seconds = limits.floor_seconds(
-                    hardware, options.model, row.weights, options.kv, *work
+                    hardware, options.model, Options(weights=row.weights, kv=options.kv), *work
                 )
         print(table.markdown(workload, rows), flush=True)
         if options.json:

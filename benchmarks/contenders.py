@@ -60,7 +60,7 @@ def _formats(bits_of: dict[str, int], least_bits: int) -> list[tuple[str, int]]:
     ]
 
 
-def treadle(model: str, workload: Workload, formats: list[str], kv: str) -> Iterator[Contender]:
+def treadle(model: str, workload: Workload, formats: list[str], kv: str | None) -> Iterator[Contender]:
     for weights in formats:
         for draft in ("off", "auto") if workload.natural else ("off",):
             yield Contender(

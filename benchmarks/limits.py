@@ -8,12 +8,13 @@ from itertools import pairwise
 from pathlib import Path
 
 from treadle.backends import host
+from treadle.backends.batch import PAGE_TOKENS
 from treadle.backends.cpu import cache_shape
 from treadle.backends.program import LOGITS, Linear
 from treadle.backends.weights import PackedWeights
 from treadle.checkpoint import Checkpoint
 from treadle.models import build_program
-from treadle.options import CacheFormat, WeightFormat
+from treadle.options import Options
 
 HERE = Path(__file__).parent
 
@@ -38,8 +39,7 @@ def measure() -> Limits:
 def floor_seconds(
     limits: Limits,
     model: str,
-    weights: WeightFormat,
-    kv: CacheFormat,
+    options: Options,
     prompts: list[list[int]],
     new_tokens: int,
     at_once: int,
@@ -53,7 +53,7 @@ def floor_seconds(
     program = build_program(checkpoint, tensors)
     attention = program.attention
     ordered = sorted(prompts)
-    shared = [0] + [len(os.path.commonprefix(pair)) for pair in pairwise(ordered)]
+    shared = [0] + [len(os.path.commonprefix(pair)) for pair in pairwise(ordered)]  # noqa: RUF071
     distinct = sum(map(len, ordered)) - sum(shared)
     decodes = len(prompts) * (new_tokens - 1)
 
@@ -61,15 +61,17 @@ def floor_seconds(
         rows = decodes + (len(prompts) if op.target == LOGITS else distinct)
         return 2 * rows * program.buffers[op.source] * program.buffers[op.target] * (1 + op.gated)
 
-    packed = PackedWeights(program, tensors, weights)
-    rate = limits.int16_ops_per_s if weights == "stored" else limits.int8_ops_per_s
+    packed = PackedWeights(program, tensors, options.weights)
+    rate = limits.int16_ops_per_s if options.weights == "stored" else limits.int8_ops_per_s
     steps = new_tokens * len(prompts) / min(at_once, len(prompts))
     products = max(
         sum(map(operations, packed.placed)) / rate, steps * packed.nbytes / limits.memory_bytes_per_s
     )
 
     pair_s = 4 * attention.layers * attention.heads * attention.head_width / limits.int16_ops_per_s
-    token_s = cache_shape(attention, kv).page_bytes / 64 / limits.memory_bytes_per_s
+    token_s = (
+        cache_shape(attention, options.cache_format).page_bytes / PAGE_TOKENS / limits.memory_bytes_per_s
+    )
     prefill_pairs = (
         sum(len(prompt) ** 2 - known**2 for prompt, known in zip(ordered, shared, strict=True)) / 2
     )

@@ -114,9 +114,13 @@ def test_a_gated_model_says_how_to_get_access(hub):
 def test_no_network_is_reported_for_whatever_is_not_cached(hub):
     checkpoint = Checkpoint.open(NAME)
     hub.stop()
-    with pytest.raises(CheckpointError, match="tests/other is not fully cached and cannot be downloaded"):
+    with pytest.raises(
+        CheckpointError, match="tests/other is no folder, is not fully cached, and cannot be downloaded"
+    ):
         Checkpoint.open("tests/other")
-    with pytest.raises(CheckpointError, match="tests/tiny is not fully cached and cannot be downloaded"):
+    with pytest.raises(
+        CheckpointError, match="tests/tiny is no folder, is not fully cached, and cannot be downloaded"
+    ):
         checkpoint.tensors()
 
 

@@ -86,7 +86,6 @@ def test_a_stop_inside_an_accepted_draft_ends_the_job(real, stop):
 
 def test_drafts_are_declined_when_a_row_costs_as_much_as_a_token():
     guesser = drafts.Guesser(array("i", [1, 2, 3, 4, 9, 1, 2, 3]))
-    guesser.observe(3)
     cost = drafts.StepCost(one_row_s=4e-3, arithmetic_row_s=3e-4)
     alone = drafts.choose_drafts([(guesser, 8)], cost, decoding=1, rows=1, budget=99)
     assert guesser.draft(alone[guesser])[:2] == [4, 9]

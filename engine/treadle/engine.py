@@ -50,7 +50,7 @@ class Engine:
             model=checkpoint.name,
             checkpoint=tensors.content_hash,
             weights=chosen.weights,
-            kv=chosen.kv,
+            kv=chosen.cache_format,
             backend=backend.name,
             instruction_set=backend.instruction_set,
             version=version("treadle"),
@@ -219,7 +219,6 @@ class Engine:
             pieces=self._pieces,
             eos_ids=self._checkpoint.eos_ids,
             vocabulary=self._checkpoint.tokenizer.size,
-            drafting=self.options.draft == "auto",
         )
 
     def _refusal(

@@ -17,7 +17,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The keywords of `Engine`. None lets the engine choose from the model and the computer."""
 
     weights: WeightFormat = "stored"
-    kv: CacheFormat = "f16"
+    kv: CacheFormat | None = None
     device: Device = "auto"
     backend: BackendName = "native"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
@@ -26,3 +26,8 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     step_tokens: Annotated[int, Meta(ge=1, le=65536)] = 256
     draft: DraftMode = "auto"
     seed: int = 0  # jobs with no seed of their own derive one from this
+
+    @property
+    def cache_format(self) -> CacheFormat:
+        """Beside quantised weights, an 8-bit cache adds little error and halves what attention reads."""
+        return self.kv or ("f16" if self.weights == "stored" else "q8")

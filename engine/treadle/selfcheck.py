@@ -48,7 +48,7 @@ def mean_divergence(truth: Floats, other: Floats) -> float:
     """The mean over rows of the KL divergence between two sets of logits."""
 
     def log_softmax(logits: Floats) -> NDArray[np.float64]:
-        shifted = logits.astype(np.float64) - logits.max()
+        shifted: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
         return shifted - float(np.log(np.exp(shifted).sum()))
 
     rows = zip(map(log_softmax, truth), map(log_softmax, other), strict=True)

@@ -83,30 +83,15 @@ void Batch::split_long_span(const Span& span, int first_row, int kv_heads, std::
 }
 
 void Batch::share_attention(const std::vector<Group>& groups, int kv_heads, int threads, int64_t pages) {
-    decode_reads.resize(threads);
     int64_t done = 0;
-    const auto thread_of_next = [&](const Group& group) { return int((done + group.pages / 2) * threads / (pages * kv_heads)); };
     for (const Group& group : groups) {
-        for (int head = 0; head < kv_heads;) {
-            const int thread = thread_of_next(group), first_head = head;
+        for (int head = 0; head < kv_heads; ++head, done += group.pages) {
+            const int thread = int((done + group.pages / 2) * threads / (pages * kv_heads));
             first_attention_tasks.resize(thread + 1, int(attention_tasks.size()));
-            for (; head < kv_heads && thread_of_next(group) == thread; ++head, done += group.pages)
-                attention_tasks.push_back({group.first, group.count, head, group.whole_spans});
-            if (group.whole_spans) list_reads(group, first_head, head, decode_reads[thread]);
+            attention_tasks.push_back({group.first, group.count, head, group.whole_spans});
         }
     }
     first_attention_tasks.resize(threads + 1, int(attention_tasks.size()));
-}
-
-void Batch::list_reads(const Group& group, int first_head, int end_head, std::vector<Stretch>& reads) const {
-    Tokens previous;
-    for (int entry = group.first; entry < group.first + group.count; ++entry) {
-        const Position position = positions[attention_rows[entry]];
-        const Tokens pages(position.pages, pages_of(position));
-        for (auto page = std::ranges::mismatch(pages, previous).in1; page != pages.end(); ++page)
-            reads.push_back({*page, first_head, end_head});
-        previous = pages;
-    }
 }
 
 std::vector<Choice> sample_rows(const Kernels& kernels, Pool& pool, const std::vector<Span>& spans, Rows logits, int width) {

@@ -26,11 +26,6 @@ struct RowTask {
     bool stores = false;  // an attention task that holds whole spans writes their keys and values itself
 };
 
-// Neighbouring KV heads of one page, which are also neighbours in memory.
-struct Stretch {
-    int page, first_head, end_head;
-};
-
 struct Batch {
     static constexpr int kRowsPerAttentionTask = 16;
 
@@ -47,8 +42,6 @@ struct Batch {
     std::vector<int> attention_rows;
     std::vector<RowTask> attention_tasks;
     std::vector<int> first_attention_tasks;  // of each thread, and then the end
-    // For each thread, what its short spans read: so few rows that fetching takes longer than using it.
-    std::vector<std::vector<Stretch>> decode_reads;
 
 private:
     // Rows that meet their pages together, for all heads.
@@ -62,7 +55,6 @@ private:
     std::vector<Group> group_short_spans(const std::vector<Span>&, const std::vector<int>& first_rows, int64_t largest);
     void split_long_span(const Span&, int first_row, int kv_heads, std::vector<Group>&);
     void share_attention(const std::vector<Group>&, int kv_heads, int threads, int64_t pages);
-    void list_reads(const Group&, int first_head, int end_head, std::vector<Stretch>&) const;
 };
 
 // Chooses a token for each output row of the spans. Overwrites the logits.

@@ -113,15 +113,17 @@ struct Kernels {
     // Inputs from `first` up to `end`, which are whole groups. `scratch` has room for `matrix.inputs` floats.
     void (*quantise_row)(const float* source, const Prologue&, const Matrix&, const Activations&, int row,
                          int first, int end, float* scratch);
-    // One panel for some rows, fetching the next weights, and perhaps some cache, meanwhile.
+    // One panel for some rows, fetching the next weights meanwhile.
     void (*multiply_panel)(const Matrix&, int panel, const Activations&, int first_row, int end_row, const Epilogue&, Rows target,
-                           Upcoming weights, Upcoming cache);
+                           Upcoming);
 
     // `turn` is the row's cosines, then its sines.
     void (*rotate_and_store)(const CacheLayer&, int kv_head, float* row, const float* turn, Position);
     // `queries` has room for the query heads of `count` rows.
     void (*attend)(const CacheLayer&, int kv_head, const int* rows, int count, const Position* positions,
-                   Rows source, Rows target, Query* queries, const uint8_t* upcoming);
+                   Rows source, Rows target, Query* queries, Upcoming);
+    // Asks for the scattered memory that the two kernels above will touch for one row.
+    void (*fetch_row)(const CacheLayer&, int kv_head, const float* source, const float* target, Position);
 
     // The largest logit of each chunk. False if one is not finite.
     bool (*chunk_peaks)(const float* logits, int count, float* peaks);

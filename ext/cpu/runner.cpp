@@ -35,19 +35,6 @@ Upcoming panel_of(const Matrix& matrix, int panel) {
     return {matrix.panels + panel * matrix.panel_bytes, matrix.panel_bytes};
 }
 
-// Asks for one row's part of an attention task, which another core may have written or read last.
-void fetch_heads(const CacheLayer& cache, int kv_head, const float* source, const float* target) {
-    const auto fetch = [&](const float* row, int first_head, int heads) {
-        for (int i = 0; i < heads * cache.head_width; i += kLineBytes / sizeof(float))
-            __builtin_prefetch(row + first_head * cache.head_width + i, 1);
-    };
-    const int sharers = cache.heads / cache.kv_heads;
-    fetch(source, kv_head * sharers, sharers);
-    fetch(source, cache.heads + kv_head, 1);
-    fetch(source, cache.heads + cache.kv_heads + kv_head, 1);
-    fetch(target, kv_head * sharers, sharers);
-}
-
 template <class... Cases>
 struct Overloaded : Cases... {
     using Cases::operator()...;
@@ -67,8 +54,7 @@ Matrix describe_matrix(int outputs, int inputs, int bits, int group, bool has_of
 
 Runner::Runner(const Kernels& kernels, Pool& pool, const std::vector<int>& widths, CacheShape shape,
                std::vector<float> frequencies, std::span<uint8_t> cache)
-    : kernels_(kernels), pool_(pool), shape_(shape), frequencies_(std::move(frequencies)), cache_(cache),
-      read_ahead_(pool.size()) {
+    : kernels_(kernels), pool_(pool), shape_(shape), frequencies_(std::move(frequencies)), cache_(cache) {
     const std::pair bits{shape.key_bits, shape.value_bits};
     require(bits == std::pair{16, 16} || bits == std::pair{8, 8} || bits == std::pair{8, 4} || bits == std::pair{4, 4},
             "unsupported cache format");
@@ -91,8 +77,6 @@ void Runner::add(Op op) {
                                "a matrix does not fit its source");
                        require(divide_up(width(linear.target), per_panel) == linear.matrix.panel_count,
                                "a matrix does not fit its target");
-                       const bool in_a_layer = std::ranges::none_of(ops_, [](const Op& o) { return std::holds_alternative<KeepOutputs>(o); });
-                       if (in_a_layer) weight_bytes_ += linear.matrix.panel_count * linear.matrix.panel_bytes;
                    },
                    [&](const RotateAndStore& store) { require_heads(store.source, store.layer); },
                    [&](const Attend& attend) {
@@ -111,7 +95,6 @@ Rows Runner::run(const std::vector<Span>& spans) {
     const Batch batch(spans, vocabulary_, int(cache_.size() / shape_.page_bytes()), shape_.kv_heads, pool_.size());
     rows_ = int(batch.tokens.size());
     compute_turns(batch);
-    read_ahead(0, batch);
     auto before = std::chrono::steady_clock::now();
     for (op_index_ = 0; op_index_ < ops_.size() && rows_ > 0; ++op_index_) {
         std::visit([&](const auto& op) { execute(op, batch); }, ops_[op_index_]);
@@ -185,7 +168,7 @@ void Runner::execute(const Linear& op, const Batch&) {
         Upcoming weights = runs_on ? panel_of(matrix, (panel + 1) % panels) : next_weights(thread);
         weights.bytes = std::min(weights.bytes, matrix.panel_bytes);
         kernels_.multiply_panel(matrix, panel, activations, rows * block / blocks, rows * (block + 1) / blocks,
-                                op.epilogue, target, weights, read_ahead_.take(thread, matrix.panel_bytes / blocks));
+                                op.epilogue, target, weights);
     });
 }
 
@@ -193,11 +176,6 @@ CacheLayer Runner::cache_layer(int layer) const {
     return {cache_.data() + layer * shape_.kv_heads * shape_.block_bytes(),
             shape_.page_bytes(), shape_.block_bytes(), shape_.heads, shape_.kv_heads, shape_.head_width,
             shape_.padded_width(), shape_.key_bits, shape_.value_bits};
-}
-
-void Runner::read_ahead(int layer, const Batch& batch) {
-    if (layer == shape_.layers) return read_ahead_.stop();
-    read_ahead_.start(cache_layer(layer), batch, weight_bytes_ / shape_.layers);
 }
 
 void Runner::compute_turns(const Batch& batch) {
@@ -234,12 +212,13 @@ void Runner::execute(const Attend& op, const Batch& batch) {
     Query* queries = per_thread_.reserve<Query>(pool_.size() * each);
     const auto first_task = [&](int thread) { return batch.first_attention_tasks[thread]; };
     pool_.run_from(first_task, [&](int index, int thread) {
-        const uint8_t* upcoming = next_weights(thread).start;
+        Upcoming upcoming = next_weights(thread);
         if (index >= first_task(thread) && index + 1 < first_task(thread + 1)) {
             const RowTask next = batch.attention_tasks[index + 1];
             const int row = batch.attention_rows[next.first];
-            upcoming = cache.block(batch.positions[row].pages[0], next.kv_head);
-            fetch_heads(cache, next.kv_head, source.data + row * source.stride, target.data + row * target.stride);
+            upcoming = {cache.block(batch.positions[row].pages[0], next.kv_head), cache.block_bytes};
+            kernels_.fetch_row(cache, next.kv_head, source.data + row * source.stride,
+                               target.data + row * target.stride, batch.positions[row]);
         }
         const RowTask task = batch.attention_tasks[index];
         const int* rows = &batch.attention_rows[task.first];
@@ -247,7 +226,6 @@ void Runner::execute(const Attend& op, const Batch& batch) {
         kernels_.attend(cache, task.kv_head, rows, task.count, batch.positions.data(), source, target,
                         queries + thread * each, upcoming);
     });
-    read_ahead(op.layer + 1, batch);
 }
 
 void Runner::execute(const KeepOutputs& op, const Batch& batch) {

@@ -6,7 +6,6 @@
 #include <variant>
 
 #include "batch.h"
-#include "read_ahead.h"
 
 namespace treadle {
 
@@ -104,7 +103,6 @@ private:
     void store_row(const CacheLayer&, int kv_head, Rows source, int row, const Batch&);
     Upcoming next_weights(int thread) const;
     CacheLayer cache_layer(int layer) const;
-    void read_ahead(int layer, const Batch&);
     void compute_turns(const Batch&);
 
     const Kernels& kernels_;
@@ -114,8 +112,6 @@ private:
     std::span<uint8_t> cache_;
     std::vector<Op> ops_;
     int vocabulary_ = 0;
-    size_t weight_bytes_ = 0;  // of the layers
-    ReadAhead read_ahead_;
 
     std::vector<Buffer> buffers_;
     Scratch codes_, scales_, per_thread_;

@@ -44,7 +44,7 @@ def test_piped_prompts_run_and_the_dashboard_stays_open_for_keys(start):
 @pytest.mark.parametrize("ending", ["q", "\x03", signal.SIGTERM, signal.SIGHUP], ids=repr)
 def test_an_interrupted_dashboard_gives_the_terminal_back(start, tmp_path, ending):
     terminal = start(ENDLESS, "-o", "out", "--report", "report")
-    terminal.wait_for("generating")
+    terminal.wait_for("length")
     if isinstance(ending, str):
         terminal.type(MOUSE_MOVES + ending)
     else:
@@ -59,6 +59,7 @@ def test_an_interrupted_dashboard_gives_the_terminal_back(start, tmp_path, endin
 @pytest.mark.parametrize("mode", ["dashboard", "lines"])
 def test_a_closed_window_ends_the_run_and_keeps_its_report(start, tmp_path, mode):
     terminal = start(ENDLESS, "--report", "report", "--ui", mode)
+    terminal.wait_for("length")
     terminal.wait_for("1 running")
     terminal.hang_up()
     assert terminal.process.wait(10) == 130
@@ -67,6 +68,7 @@ def test_a_closed_window_ends_the_run_and_keeps_its_report(start, tmp_path, mode
 
 def test_ctrl_c_in_a_plain_mode(start):
     terminal = start(ENDLESS, "--ui", "lines")
+    terminal.wait_for("length")
     terminal.wait_for("1 running")
     terminal.type("\x03")
     assert terminal.wait_for_exit(within_s=10) == 130

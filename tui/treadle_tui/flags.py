@@ -18,7 +18,7 @@ from treadle.runs.records import parse_json
 
 ENGINE_FLAGS = {
     "weights": "Number format of the weights.",
-    "kv": "Number format of the cache.",
+    "kv": "Number format of the cache. By default f16, or q8 beside quantised weights.",
     "device": "Where the model runs.",
     "backend": "Native kernels, or the PyTorch reference.",
     "threads": "Compute threads. By default, as many as the process may use.",

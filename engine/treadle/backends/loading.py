@@ -14,7 +14,7 @@ DEFAULT_SHARE_OF_MEMORY = 0.3
 
 
 def check_options(options: Options) -> None:
-    if options.backend == "reference" and (options.weights, options.kv) != ("stored", "f16"):
+    if options.backend == "reference" and (options.weights, options.cache_format) != ("stored", "f16"):
         raise OptionError(
             "the reference backend computes in float32, so it takes no `weights` or `kv` format"
         )
@@ -23,7 +23,7 @@ def check_options(options: Options) -> None:
 def count_pages(program: Program, options: Options) -> int:
     if options.cache_tokens is not None:
         return -(-options.cache_tokens // PAGE_TOKENS)
-    page_bytes = cache_shape(program.attention, options.kv).page_bytes
+    page_bytes = cache_shape(program.attention, options.cache_format).page_bytes
     if options.backend == "reference":
         page_bytes *= 2
     wanted = program.context_tokens + options.max_batch * DEFAULT_TOKENS_PER_JOB
@@ -45,6 +45,6 @@ def load_backend(
         threads=threads,
         on_loading=on_loading,
         weights=options.weights,
-        kv=options.kv,
+        kv=options.cache_format,
         instruction_set=host.instruction_set(),
     )

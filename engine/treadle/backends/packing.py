@@ -60,7 +60,7 @@ def quantise(processor: _cpu.Processor, weights: NDArray[Any], form: Format) -> 
 def pack(weights: Quantised, panels: NDArray[np.uint8]) -> None:
     form, (outputs, groups) = weights.format, weights.scales.shape
     count = outputs // PANEL_COLUMNS
-    words = weights.codes.view(np.uint32).reshape(count, PANEL_COLUMNS, groups, -1)
+    words: NDArray[Any] = weights.codes.view(np.uint32).reshape(count, PANEL_COLUMNS, groups, -1)
     if form.bits == 4:
         words = words[:, : PANEL_COLUMNS // 2] | words[:, PANEL_COLUMNS // 2 :] << 4
     _, columns, _, steps = words.shape

@@ -99,7 +99,7 @@ def _explained(model: str) -> Iterator[None]:
             f"there is no folder or hub model named {model} (for a private one, run `hf auth login`)"
         ) from None
     except Exception as error:  # the client lets those of its HTTP library, of Xet and of the disk through
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        reason = str(error).strip().partition("\n")[0].removesuffix(": None.") or type(error).__name__
         raise HubUnreachableError(
-            f"{model} is not fully cached and cannot be downloaded from the hub: {reason}"
+            f"{model} is no folder, is not fully cached, and cannot be downloaded from the hub: {reason}"
         ) from None

@@ -5,7 +5,7 @@ from array import array
 from time import perf_counter
 
 from treadle.backends.batch import PAGE_TOKENS, Backend, Span
-from treadle.decoding.drafts import LONGEST_DRAFT, StepCost, choose_drafts
+from treadle.decoding.drafts import StepCost, choose_drafts
 from treadle.decoding.job import Job
 from treadle.events import Event, Finished, FinishReason, Generated, Prefilled, Provenance, Stepped
 from treadle.options import Options
@@ -66,7 +66,7 @@ class Generator:
         sampled, logprobs = self.backend.sample(spans)
         now = perf_counter()
 
-        row = 0
+        row = accepted = 0
         for job, span in zip(jobs, spans, strict=True):
             if job.prefilling:
                 self.events.append(
@@ -74,13 +74,13 @@ class Generator:
                 )
                 job.prefilling = not span.outputs
             if span.outputs:
-                self._commit(job, sampled, logprobs, row, now)
+                accepted += self._commit(job, sampled, logprobs, row, now)
                 row += span.outputs
             else:
                 self.scheduler.advance(job.sequence, span.stop)
 
         if len(decoding) == rows:
-            self._cost.observe(rows + drafts, rows, now - started)
+            self._cost.observe(jobs=rows, drafts=drafts, accepted=accepted, seconds=now - started)
         self._steps += 1
         pool = self.scheduler.pool
         held, cached, prefill = pool.size - pool.available, len(pool.cached), rows - len(decoding)
@@ -113,24 +113,19 @@ class Generator:
 
     def _draft(self, jobs: list[Job], rows: int, budget: int) -> int:
         """Sets the jobs' drafts, and returns how many rows they add."""
-        by_guesser = {job.guesser: job for job in jobs if job.guesser}
-        room = (
-            (guesser, min(job.request.max_new_tokens - job.new_tokens - 1, LONGEST_DRAFT))
-            for guesser, job in by_guesser.items()
-        )
+        room = ((job.guesser, job.request.max_new_tokens - job.new_tokens - 1) for job in jobs)
+        counts = choose_drafts(room, self._cost, decoding=len(jobs), rows=rows, budget=budget)
         added = 0
-        for guesser, count in choose_drafts(
-            room, self._cost, decoding=len(jobs), rows=rows, budget=budget
-        ).items():
-            job = by_guesser[guesser]
-            if self.scheduler.pool.grow(job.sequence, job.sequence.stop + count):
-                job.draft = guesser.draft(count)
+        for job in jobs if counts else ():
+            count = counts.get(job.guesser)
+            if count and self.scheduler.pool.grow(job.sequence, job.sequence.stop + count):
+                job.draft = job.guesser.draft(count)
                 added += count
         return added
 
-    def _commit(self, job: Job, sampled: list[int], logprobs: list[float], row: int, now: float) -> None:
-        sequence = job.sequence
-        computed = sequence.stop
+    def _commit(self, job: Job, sampled: list[int], logprobs: list[float], row: int, now: float) -> int:
+        """Returns how many draft tokens were kept."""
+        sequence, accepted = job.sequence, 0
         text = job.commit(sampled[row], logprobs[row], now)
         if job.draft:
             job.draft_steps += 1
@@ -138,18 +133,19 @@ class Generator:
             for guess in job.draft:
                 if job.finish_reason or guess != sampled[row]:
                     break
-                job.accepted_draft_tokens += 1
-                computed += 1
+                accepted += 1
                 row += 1
                 text += job.commit(sampled[row], logprobs[row], now)
+            job.accepted_draft_tokens += accepted
             job.draft = []
-        self.scheduler.advance(sequence, computed)
+        self.scheduler.advance(sequence, sequence.stop + accepted)
         self.events.append(
             Generated(sequence.job, text, job.new_tokens, job.draft_tokens, job.accepted_draft_tokens, now)
         )
         if job.finish_reason:
             self.scheduler.remove(sequence)
             self._report(job, now)
+        return accepted
 
     def _interrupt(self, job: Job, reason: FinishReason, error: str | None = None) -> None:
         now = perf_counter()

@@ -26,7 +26,6 @@ class Job:
         pieces: Pieces,
         eos_ids: frozenset[int],
         vocabulary: int,
-        drafting: bool,
     ):
         """`request` is resolved, and `sequence` holds its prompt."""
         self.sequence = sequence
@@ -36,7 +35,7 @@ class Job:
         self.new_tokens = self.cached_tokens = self.preemptions = 0
         self.draft_tokens = self.accepted_draft_tokens = self.draft_steps = 0
         self.draft: list[int] = []  # for the step that is planned
-        self.guesser = Guesser(sequence.tokens) if drafting else None
+        self.guesser = Guesser(sequence.tokens)
         self.prefilling = True
         self.admitted: float | None = None
         self.finish_reason: FinishReason | None = None
@@ -62,8 +61,6 @@ class Job:
         self._logprobs.append(logprob)
         self._times.append(now)
         self.new_tokens = count = self.new_tokens + 1
-        if self.guesser:
-            self.guesser.observe(token)
         request = self.request
         text = self._stream.push(token, count >= request.min_new_tokens)
         self._text.append(text)

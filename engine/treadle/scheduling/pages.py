@@ -59,7 +59,8 @@ class PagePool:
 
     def match(self, tokens: "array[int]") -> Match:
         """The longest computed prefix that leaves the last token, whose logits are needed."""
-        size, pages, wanted = self.page_tokens, [], len(tokens) - 1
+        size, wanted = self.page_tokens, len(tokens) - 1
+        pages: list[int] = []
         while True:
             start = len(pages) * size
             count, page = self.index.best_match(

@@ -9,6 +9,9 @@
 namespace treadle {
 namespace {
 
+template <int Bits>
+constexpr int kPrefetchesPerFourInputs = Bits == 16 && kTilesAcross == 1 ? 2 : 1;
+
 // Runs over `inputs` rounded up to a multiple of four.
 template <int Bits, int R>
 INLINE void dot_panel(Ints (&sums)[R][2], const uint8_t* panel, const int16_t* codes, size_t stride, int inputs,
@@ -16,7 +19,7 @@ INLINE void dot_panel(Ints (&sums)[R][2], const uint8_t* panel, const int16_t* c
     const int16_t* end = codes + inputs;
     do {
         UNROLL for (int step = 0; step < 2; ++step) {
-            if (step == 0 || (Bits == 16 && kTilesAcross == 1)) prefetcher.step();
+            if (step < kPrefetchesPerFourInputs<Bits>) prefetcher.step();
             const Ints low = read_half<Bits>(panel, 2 * step), high = read_half<Bits>(panel, 2 * step + 1);
             UNROLL for (int r = 0; r < R; ++r) {
                 const Ints x = splat(load<int32_t>(codes + r * stride + 2 * step));
@@ -95,8 +98,8 @@ __attribute__((noinline)) void fold_page(const Block& block, int width, int firs
         tokens = greater(tokens, visible[r]);
         fewest = lesser(fewest, visible[r]);
         // Many queries' sums and two pages overflow the first cache.
-        __builtin_prefetch(queries[r].total, 1);
-        for (int i = 0; i < width; i += kLineBytes / sizeof(float)) __builtin_prefetch(queries[r].sum + i, 1);
+        fetch(queries[r].total, kLineBytes);
+        fetch(queries[r].sum, width * sizeof(float));
     }
     alignas(64) float scores[R][kPageTokens];
     score_page<KeyBits>(block, width, tokens, queries, scores, prefetcher);
@@ -146,7 +149,7 @@ INLINE int page_at(const Query& query, int index) {
 }
 
 void attend(const CacheLayer& cache, int kv_head, const int* rows, int row_count, const Position* positions,
-            Rows source, Rows target, Query* queries, const uint8_t* upcoming) {
+            Rows source, Rows target, Query* queries, Upcoming upcoming) {
     const int sharers = cache.heads / cache.kv_heads, count = row_count * sharers, width = cache.padded_width;
     const auto each_query = [&](Rows buffer, auto visit) {
         for (int r = 0; r < row_count; ++r)
@@ -154,10 +157,7 @@ void attend(const CacheLayer& cache, int kv_head, const int* rows, int row_count
                 visit(buffer.data + rows[r] * buffer.stride + (kv_head * sharers + h) * cache.head_width,
                       positions[rows[r]], queries[r * sharers + h]);
     };
-    const auto fetch = [&](float* head, Position, Query&) {
-        for (int i = 0; i < cache.head_width; i += kLineBytes / sizeof(float)) __builtin_prefetch(head + i, 1);
-    };
-    each_query(source, fetch);
+    each_query(source, [&](float* head, Position, Query&) { fetch(head, cache.head_width * sizeof(float)); });
     int pages = 0;
     each_query(source, [&](float* head, Position position, Query& query) {
         begin_query(cache, head, position, query);
@@ -173,8 +173,11 @@ void attend(const CacheLayer& cache, int kv_head, const int* rows, int row_count
             const Block block(cache, page, kv_head);
             const int next = page_at(queries[last - 1], index + 1);
             int tiles = (last - first + kTileRows - 1) / kTileRows;
-            const int steps = tiles * kTilesAcross * width * (1 + (cache.key_bits == 16 && kTilesAcross == 1));
-            Prefetcher prefetcher({next < 0 ? upcoming : cache.block(next, kv_head), cache.block_bytes}, steps);
+            const int tokens = lesser(queries[first].position.index + 1 - index * kPageTokens, kPageTokens);
+            const int inputs = width * (1 + (tokens > kPanelColumns)) + tokens * (width / kPanelColumns);
+            const int per_four = cache.key_bits == 16 ? kPrefetchesPerFourInputs<16> : 1;
+            Prefetcher prefetcher(next < 0 ? upcoming : Upcoming{cache.block(next, kv_head), cache.block_bytes},
+                                  tiles * kTilesAcross * per_four * inputs / 4);
             for (int q = first; q < last; --tiles) {
                 const int height = (last - q + tiles - 1) / tiles;
                 with_cache_bits(cache, [&]<int KeyBits, int ValueBits>() {
@@ -187,6 +190,15 @@ void attend(const CacheLayer& cache, int kv_head, const int* rows, int row_count
         }
     }
     each_query(target, [&](float* head, Position, Query& query) { finish_query(cache, query, head); });
+}
+
+void fetch_row(const CacheLayer& cache, int kv_head, const float* source, const float* target, Position position) {
+    const int width = cache.head_width, sharers = cache.heads / cache.kv_heads, bytes = width * sizeof(float);
+    fetch(source + kv_head * sharers * width, sharers * bytes);
+    fetch(source + (cache.heads + kv_head) * width, bytes);
+    fetch(source + (cache.heads + cache.kv_heads + kv_head) * width, bytes);
+    fetch(target + kv_head * sharers * width, sharers * bytes);
+    fetch_slot(cache, Block(cache, position.pages[position.index / kPageTokens], kv_head), position.index % kPageTokens);
 }
 
 }  // namespace

@@ -70,6 +70,17 @@ INLINE void write_values(uint8_t* values, int width, unsigned slot, const float*
     }
 }
 
+// Asks for the lines that hold a token.
+INLINE void fetch_slot(const CacheLayer& cache, const Block& block, int slot) {
+    const int width = cache.padded_width, key_panel = panel_bytes<1>(width) * cache.key_bits;
+    fetch(block.keys + slot / kPanelColumns * key_panel, key_panel);
+    for (int first = 0; first < width; first += kPanelColumns) {
+        const int inputs = first / kPanelColumns * kPageTokens + slot / 2 * 2;
+        fetch(block.values + panel_bytes<1>(inputs) * cache.value_bits, panel_bytes<1>(2) * cache.value_bits);
+    }
+    fetch(block.scales, sizeof(TokenScales));
+}
+
 // Narrow codes are rotated first, since a few channels of a head are far larger than the rest.
 INLINE void copy_head(const float* from, int count, int bits, float* head, int padded) {
     if (padded % 64 == 0) copy_blocks<64>(from, nullptr, count, bits < 16, head, padded);

@@ -127,12 +127,10 @@ void multiply_tiles(PanelProduct& product, int row, int end_row, int tiles) {
 }
 
 void multiply_panel(const Matrix& matrix, int panel, const Activations& activations, int first_row, int end_row,
-                    const Epilogue& epilogue, Rows target, Upcoming weights, Upcoming cache) {
+                    const Epilogue& epilogue, Rows target, Upcoming upcoming) {
     const int tiles = (end_row - first_row + kTileRows - 1) / kTileRows;
     const int steps = tiles * (matrix.inputs / (matrix.bits == 16 ? 2 : 4));
-    const bool has_time_to_spare = tiles > 1 && cache.bytes > 0;
-    PanelProduct product{matrix, activations, epilogue, target, panel,
-                         has_time_to_spare ? Prefetcher(weights, cache, steps) : Prefetcher(weights, steps)};
+    PanelProduct product{matrix, activations, epilogue, target, panel, {upcoming, steps}};
     const auto multiply = matrix.bits == 16  ? multiply_tiles<16, false>
                           : matrix.bits == 8 ? (matrix.has_offsets ? multiply_tiles<8, true> : multiply_tiles<8, false>)
                                              : (matrix.has_offsets ? multiply_tiles<4, true> : multiply_tiles<4, false>);

@@ -121,28 +121,30 @@ INLINE void copy_blocks(const float* from, const float* factors, int count, bool
         copy(first, [&](const float* values, int i) { return load_some(values + i, count - i, 0); });
 }
 
-// Asks for two stretches of memory a line at a time from inside a loop, so that fetching overlaps arithmetic.
+INLINE void fetch(const void* start, int bytes) {
+    for (int i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(static_cast<const char*>(start) + i);
+}
+
+// Asks for memory up to two lines at a time from inside a loop, so that fetching overlaps arithmetic.
 class Prefetcher {
 public:
-    Prefetcher(Upcoming first, Upcoming second, uint32_t steps) : streams_{{first, steps}, {second, steps}} {}
-    Prefetcher(Upcoming only, uint32_t steps)
-        : Prefetcher({only.start, only.bytes / 2}, {only.start + only.bytes / 2, only.bytes / 2}, steps) {}
+    // What the steps cannot cover is asked for at once.
+    Prefetcher(Upcoming upcoming, int steps) {
+        const int at_once = greater(int(upcoming.bytes) - steps * 2 * kLineBytes, 0);
+        fetch(upcoming.start, at_once);
+        next_ = uintptr_t(upcoming.start) + at_once;
+        stride_ = (int(upcoming.bytes) - at_once + steps - 1) / steps;
+    }
 
     INLINE void step() {
-        UNROLL for (int i = 0; i < 2; ++i) {
-            __builtin_prefetch(reinterpret_cast<const void*>(streams_[i].next));
-            streams_[i].next += streams_[i].stride;
-        }
+        __builtin_prefetch(reinterpret_cast<const void*>(next_));
+        __builtin_prefetch(reinterpret_cast<const void*>(next_ + kLineBytes));
+        next_ += stride_;
     }
 
 private:
-    struct Stream {
-        uintptr_t next;
-        size_t stride;
-
-        Stream(Upcoming stretch, uint32_t steps)
-            : next(uintptr_t(stretch.start)), stride((uint32_t(stretch.bytes) + steps - 1) / steps) {}
-    } streams_[2];
+    uintptr_t next_;
+    size_t stride_;
 };
 
 // Calls body.operator()<rows>(), so that a tile's sums can live in registers.
