@@ -117,7 +117,8 @@ def dashboard(model: str, weights: str, repeats: int) -> Lines:
             quiet = json.loads(Path(report.name).read_text())["duration"]
             on_a_terminal(flags, [b"finished"])
             ratios.append(json.loads(Path(report.name).read_text())["duration"] / quiet)
-    yield f"the dashboard takes {median(ratios):.3f} of the time of quiet ({min(ratios):.2f} to {max(ratios):.2f})"
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    yield f"the dashboard takes {median(ratios):.3f} of the time of quiet ({spread})"
 
 
 def _synthetic(jobs: int, prompt_tokens: int, new_tokens: int) -> list[Request]:

@@ -25,7 +25,8 @@ double best_seconds(int threads, Work work) {
         std::vector<std::thread> running;
         for (int thread = 0; thread < threads; ++thread) running.emplace_back(work, thread);
         for (std::thread& thread : running) thread.join();
-        best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+        best =
+            std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     }
     return best;
 }
@@ -34,33 +35,35 @@ template <int Streams>
 double read_rate(int threads, const char* memory) {
     constexpr size_t kLength = kBytesPerThread / Streams;
     return threads * kBytesPerThread / best_seconds(threads, [&](int thread) {
-        Ints sum{};
-        for (const char *at = memory + thread * kBytesPerThread, *end = at + kLength; at < end; at += 64) {
+               Ints sum{};
+               for (const char *at = memory + thread * kBytesPerThread, *end = at + kLength; at < end;
+                    at += 64) {
             UNROLL for (int stream = 0; stream < Streams; ++stream) {
-                __builtin_prefetch(at + stream * kLength + 4096, 0, 3);
-                sum += load<Ints>(at + stream * kLength);
-            }
-        }
-        sink = sum[0];
-    });
+                       __builtin_prefetch(at + stream * kLength + 4096, 0, 3);
+                       sum += load<Ints>(at + stream * kLength);
+                   }
+               }
+               sink = sum[0];
+           });
 }
 
 template <void Dot(Ints&, Ints, Ints)>
 double dot_rate(int threads, int products_per_lane) {
     return 2.0 * threads * kDotRounds * kSums * kLanes * products_per_lane / best_seconds(threads, [](int) {
-        Ints sums[kSums] = {}, weights = splat(int32_t(sink)), x = weights;
-        for (int round = 0; round < kDotRounds; ++round) {
+               Ints sums[kSums] = {}, weights = splat(int32_t(sink)), x = weights;
+               for (int round = 0; round < kDotRounds; ++round) {
             UNROLL for (int i = 0; i < kSums; ++i) {
 #if defined(__x86_64__)
-                asm volatile("" : "+v"(x));  // so that no product is computed just once
+                       asm volatile("" : "+v"(x));  // so that no product is computed just once
 #else
                 asm volatile("" : "+w"(x));
 #endif
-                Dot(sums[i], weights, x);
-            }
-        }
-        UNROLL for (int i = 0; i < kSums; ++i) sink = sums[i][0];
-    });
+                       Dot(sums[i], weights, x);
+                   }
+               }
+        UNROLL for (int i = 0; i < kSums; ++i)
+                   sink = sums[i][0];
+           });
 }
 
 int main(int, char** arguments) {
@@ -71,6 +74,7 @@ int main(int, char** arguments) {
     madvise(memory, size, MADV_HUGEPAGE);
 #endif
     std::memset(memory, 1, size);
-    const double reads = std::max({read_rate<1>(threads, memory), read_rate<2>(threads, memory), read_rate<4>(threads, memory)});
+    const double reads = std::max(
+        {read_rate<1>(threads, memory), read_rate<2>(threads, memory), read_rate<4>(threads, memory)});
     std::printf("%g %g %g\n", reads, dot_rate<dot_shorts>(threads, 2), dot_rate<dot_bytes>(threads, 4));
 }

@@ -45,17 +45,20 @@ struct Spans {
     explicit Spans(const py::list& objects) {
         const auto intern = [](const char* name) { return py::handle(PyUnicode_InternFromString(name)); };
         static const py::handle kTokens = intern("tokens"), kStart = intern("start"), kStop = intern("stop"),
-                                kDraft = intern("draft"), kPages = intern("pages"), kOutputs = intern("outputs"),
-                                kSampler = intern("sampler");
+                                kDraft = intern("draft"), kPages = intern("pages"),
+                                kOutputs = intern("outputs"), kSampler = intern("sampler");
         spans.reserve(objects.size());
         for (py::handle object : objects) {
             const Tokens tokens = views.emplace_back(object.attr(kTokens)).values();
             const int start = object.attr(kStart).cast<int>(), stop = object.attr(kStop).cast<int>();
-            require(0 <= start && start < stop && size_t(stop) <= tokens.size(), "a span lies outside its tokens");
+            require(0 <= start && start < stop && size_t(stop) <= tokens.size(),
+                    "a span lies outside its tokens");
             spans.push_back({tokens.first(stop), start, object.attr(kDraft).cast<std::vector<int32_t>>(),
-                             views.emplace_back(object.attr(kPages)).values(), object.attr(kOutputs).cast<int>(),
+                             views.emplace_back(object.attr(kPages)).values(),
+                             object.attr(kOutputs).cast<int>(),
                              object.attr(kSampler).cast<const Sampler*>()});
-            require(0 <= spans.back().outputs && spans.back().outputs <= spans.back().rows(), "a span has too many outputs");
+            require(0 <= spans.back().outputs && spans.back().outputs <= spans.back().rows(),
+                    "a span has too many outputs");
             outputs += spans.back().outputs;
         }
     }
@@ -67,7 +70,8 @@ struct Spans {
 
 py::tuple to_lists(const std::vector<Choice>& choices) {
     py::list tokens(choices.size()), logprobs(choices.size());
-    for (size_t i = 0; i < choices.size(); ++i) tokens[i] = choices[i].token, logprobs[i] = choices[i].logprob;
+    for (size_t i = 0; i < choices.size(); ++i)
+        tokens[i] = choices[i].token, logprobs[i] = choices[i].logprob;
     return py::make_tuple(tokens, logprobs);
 }
 
@@ -90,7 +94,8 @@ const Kernels& kernels_named(const std::string& name) {
 }
 
 struct Processor {
-    Processor(const std::string& instruction_set, int threads) : kernels(kernels_named(instruction_set)), pool(std::max(threads, 1)) {}
+    Processor(const std::string& instruction_set, int threads)
+        : kernels(kernels_named(instruction_set)), pool(std::max(threads, 1)) {}
 
     py::tuple quantise(Array<float> weights, int bits, int group, bool has_offsets, bool rotated) {
         require(weights.ndim() == 2, "weights are [outputs, inputs]");
@@ -99,12 +104,14 @@ struct Processor {
         const py::ssize_t groups = inputs / group;
         py::array codes(bits == 16 ? py::dtype::of<int16_t>() : py::dtype::of<uint8_t>(), {outputs, inputs});
         Array<float> scales({outputs, groups}), offsets({outputs, groups});
-        float *values = weights.mutable_data(), *scale = scales.mutable_data(), *offset = offsets.mutable_data();
+        float *values = weights.mutable_data(), *scale = scales.mutable_data(),
+              *offset = offsets.mutable_data();
         char* code = static_cast<char*>(codes.mutable_data());
         const py::ssize_t stride = codes.strides(0);
         without_gil([&] {
             pool.run(outputs, [&](int row, int) {
-                kernels.quantise_weights(values + row * inputs, format, code + row * stride, scale + row * groups, offset + row * groups);
+                kernels.quantise_weights(values + row * inputs, format, code + row * stride,
+                                         scale + row * groups, offset + row * groups);
             });
         });
         return py::make_tuple(codes, scales, has_offsets ? py::object(offsets) : py::none());
@@ -117,37 +124,46 @@ struct Processor {
 // A Runner with references to the arrays that it points into.
 class BoundRunner {
 public:
-    BoundRunner(Processor& processor, const std::vector<int>& widths, CacheShape shape, std::vector<float> frequencies,
-                Array<uint8_t> cache)
+    BoundRunner(Processor& processor, const std::vector<int>& widths, CacheShape shape,
+                std::vector<float> frequencies, Array<uint8_t> cache)
         : processor_(processor),
-          runner(processor.kernels, processor.pool, widths, shape, std::move(frequencies), {cache.mutable_data(), size_t(cache.size())}),
+          runner(processor.kernels, processor.pool, widths, shape, std::move(frequencies),
+                 {cache.mutable_data(), size_t(cache.size())}),
           arrays_{cache} {}
 
     void add_embed(int target, const py::array& table) {
         const std::string name = py::str(table.dtype());
         require(name == "float32" || name == "float16" || name == "bfloat16", "an embedding holds floats");
-        require(table.ndim() == 2 && table.shape(1) == runner.width(target) && table.flags() & py::array::c_style,
-                "an embedding does not fit its target");
+        require(
+            table.ndim() == 2 && table.shape(1) == runner.width(target) && table.flags() & py::array::c_style,
+            "an embedding does not fit its target");
         arrays_.push_back(table);
-        const Dtype dtype = name == "float32" ? Dtype::float32 : name == "float16" ? Dtype::float16 : Dtype::bfloat16;
+        const Dtype dtype = name == "float32"   ? Dtype::float32
+                            : name == "float16" ? Dtype::float16
+                                                : Dtype::bfloat16;
         runner.add(Embed{target, table.data(), dtype, int(table.shape(0))});
     }
 
-    void add_linear(int source, int target, Matrix matrix, Array<uint8_t> panels, MaybeArray<int32_t> permutation,
-                    MaybeArray<float> norm_weight, float norm_epsilon, MaybeArray<float> bias, bool gated, bool accumulate) {
+    void add_linear(int source, int target, Matrix matrix, Array<uint8_t> panels,
+                    MaybeArray<int32_t> permutation, MaybeArray<float> norm_weight, float norm_epsilon,
+                    MaybeArray<float> bias, bool gated, bool accumulate) {
         const int width = runner.width(source);
         matrix.panels = hold<uint8_t>(panels, matrix.panel_count * matrix.panel_bytes);
         const int32_t* order = hold(permutation, width);
         require(!order || std::all_of(order, order + width, [&](int32_t i) { return 0 <= i && i < width; }),
                 "a permutation points outside its source");
-        runner.add(Linear{source, target, matrix, {width, hold(norm_weight, width), norm_epsilon, order},
+        runner.add(Linear{source,
+                          target,
+                          matrix,
+                          {width, hold(norm_weight, width), norm_epsilon, order},
                           {hold(bias, matrix.panel_count * kPanelColumns), gated, accumulate}});
     }
 
     py::tuple sample(const py::list& objects) {
         const Spans batch(objects);
         return to_lists(without_gil([&] {
-            return sample_rows(processor_.kernels, processor_.pool, batch.spans, runner.run(batch.spans), runner.output_width());
+            return sample_rows(processor_.kernels, processor_.pool, batch.spans, runner.run(batch.spans),
+                               runner.output_width());
         }));
     }
 
@@ -156,7 +172,8 @@ public:
         const Rows rows = without_gil([&] { return runner.run(batch.spans); });
         const py::ssize_t width = runner.output_width();
         Array<float> result({batch.outputs, width});
-        for (py::ssize_t row = 0; row < batch.outputs; ++row) std::copy_n(rows.data + row * rows.stride, width, result.mutable_data(row));
+        for (py::ssize_t row = 0; row < batch.outputs; ++row)
+            std::copy_n(rows.data + row * rows.stride, width, result.mutable_data(row));
         return result;
     }
 
@@ -180,10 +197,12 @@ private:
 
 py::tuple sample(Array<float> logits, const py::list& objects) {
     const Spans batch(objects);
-    require(logits.ndim() == 2 && logits.shape(0) == batch.outputs, "there must be a row of logits for each output");
+    require(logits.ndim() == 2 && logits.shape(0) == batch.outputs,
+            "there must be a row of logits for each output");
     const int width = logits.shape(1);
     Pool pool(1);
-    return to_lists(sample_rows(**available_kernels(), pool, batch.spans, {logits.mutable_data(), size_t(width)}, width));
+    return to_lists(
+        sample_rows(**available_kernels(), pool, batch.spans, {logits.mutable_data(), size_t(width)}, width));
 }
 
 }  // namespace
@@ -197,35 +216,47 @@ PYBIND11_MODULE(_cpu, module) {
     module.attr("NO_TOKEN_ALLOWED") = kNoTokenAllowed;
     module.def("instruction_sets", instruction_sets);
     module.def("sample", sample);
-    module.def("longest_repeat", [](py::handle tokens, int limit) { return longest_repeat(Int32View(tokens).values(), limit); });
+    module.def("longest_repeat", [](py::handle tokens, int limit) {
+        return longest_repeat(Int32View(tokens).values(), limit);
+    });
 
     py::class_<Sampler>(module, "Sampler")
-        .def(py::init<int, float, int, float, float, float, uint64_t, bool, std::vector<int32_t>, int64_t>(), py::kw_only(),
-             "vocabulary"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "repetition_penalty"_a, "seed"_a,
-             "logprobs"_a, "blocked"_a, "blocked_before"_a);
+        .def(py::init<int, float, int, float, float, float, uint64_t, bool, std::vector<int32_t>, int64_t>(),
+             py::kw_only(), "vocabulary"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
+             "repetition_penalty"_a, "seed"_a, "logprobs"_a, "blocked"_a, "blocked_before"_a);
 
     py::class_<Matrix>(module, "Matrix")
-        .def(py::init(&describe_matrix), "outputs"_a, "inputs"_a, "bits"_a, "group"_a, "has_offsets"_a, "rotated"_a)
-        .def_property_readonly("nbytes", [](const Matrix& matrix) { return matrix.panel_count * matrix.panel_bytes; });
+        .def(py::init(&describe_matrix), "outputs"_a, "inputs"_a, "bits"_a, "group"_a, "has_offsets"_a,
+             "rotated"_a)
+        .def_property_readonly("nbytes",
+                               [](const Matrix& matrix) { return matrix.panel_count * matrix.panel_bytes; });
 
     py::class_<CacheShape>(module, "CacheShape")
-        .def(py::init<int, int, int, int, int, int>(), "layers"_a, "heads"_a, "kv_heads"_a, "head_width"_a, "key_bits"_a, "value_bits"_a)
+        .def(py::init<int, int, int, int, int, int>(), "layers"_a, "heads"_a, "kv_heads"_a, "head_width"_a,
+             "key_bits"_a, "value_bits"_a)
         .def_property_readonly("page_bytes", &CacheShape::page_bytes);
 
     py::class_<Processor>(module, "Processor")
         .def(py::init<const std::string&, int>())
-        .def("quantise", &Processor::quantise, "weights"_a, "bits"_a, "group"_a, "has_offsets"_a, "rotated"_a);
+        .def("quantise", &Processor::quantise, "weights"_a, "bits"_a, "group"_a, "has_offsets"_a,
+             "rotated"_a);
 
     py::class_<BoundRunner>(module, "Runner")
-        .def(py::init<Processor&, const std::vector<int>&, CacheShape, std::vector<float>, Array<uint8_t>>(), py::keep_alive<1, 2>(),
-             "processor"_a, "widths"_a, "shape"_a, "frequencies"_a, "cache"_a.noconvert())
+        .def(py::init<Processor&, const std::vector<int>&, CacheShape, std::vector<float>, Array<uint8_t>>(),
+             py::keep_alive<1, 2>(), "processor"_a, "widths"_a, "shape"_a, "frequencies"_a,
+             "cache"_a.noconvert())
         .def("add_embed", &BoundRunner::add_embed)
-        .def("add_linear", &BoundRunner::add_linear, "source"_a, "target"_a, "matrix"_a, "panels"_a, py::kw_only(),
-             "permutation"_a = py::none(), "norm_weight"_a = py::none(), "norm_epsilon"_a = 0, "bias"_a = py::none(),
-             "gated"_a = false, "accumulate"_a = false)
-        .def("add_rotate_and_store", [](BoundRunner& self, int source, int layer) { self.runner.add(RotateAndStore{source, layer}); })
-        .def("add_attend", [](BoundRunner& self, int source, int target, int layer) { self.runner.add(Attend{source, target, layer}); })
-        .def("add_keep_outputs", [](BoundRunner& self, std::vector<int> buffers) { self.runner.add(KeepOutputs{std::move(buffers)}); })
+        .def("add_linear", &BoundRunner::add_linear, "source"_a, "target"_a, "matrix"_a, "panels"_a,
+             py::kw_only(), "permutation"_a = py::none(), "norm_weight"_a = py::none(), "norm_epsilon"_a = 0,
+             "bias"_a = py::none(), "gated"_a = false, "accumulate"_a = false)
+        .def("add_rotate_and_store",
+             [](BoundRunner& self, int source, int layer) { self.runner.add(RotateAndStore{source, layer}); })
+        .def("add_attend", [](BoundRunner& self, int source, int target,
+                              int layer) { self.runner.add(Attend{source, target, layer}); })
+        .def("add_keep_outputs",
+             [](BoundRunner& self, std::vector<int> buffers) {
+                 self.runner.add(KeepOutputs{std::move(buffers)});
+             })
         .def("sample", &BoundRunner::sample)
         .def("logits", &BoundRunner::logits)
         .def_property_readonly("seconds", [](const BoundRunner& self) { return self.runner.seconds; });

@@ -8,7 +8,8 @@ namespace treadle {
 namespace {
 
 bool all_below(Tokens values, int limit) {
-    return std::all_of(values.begin(), values.end(), [&](int32_t value) { return value >= 0 && value < limit; });
+    return std::all_of(values.begin(), values.end(),
+                       [&](int32_t value) { return value >= 0 && value < limit; });
 }
 
 bool is_short(const Span& span) { return span.rows() <= Batch::kRowsPerAttentionTask; }
@@ -51,8 +52,8 @@ void Batch::add_row(Group& group, int row) {
 }
 
 // Jobs with a common prefix read it together. The largest groups come first, leaving small ones to steal.
-std::vector<Batch::Group> Batch::group_short_spans(const std::vector<Span>& spans, const std::vector<int>& first_rows,
-                                                   int64_t largest) {
+std::vector<Batch::Group> Batch::group_short_spans(const std::vector<Span>& spans,
+                                                   const std::vector<int>& first_rows, int64_t largest) {
     std::vector<int> order;
     for (size_t s = 0; s < spans.size(); ++s)
         if (is_short(spans[s])) order.push_back(int(s));
@@ -60,11 +61,13 @@ std::vector<Batch::Group> Batch::group_short_spans(const std::vector<Span>& span
 
     std::vector<Group> groups;
     const auto can_join = [&](const Group& group, int s) {
-        return group.count + spans[s].rows() <= kRowsPerAttentionTask && (group.count == 1 || group.pages < largest) &&
+        return group.count + spans[s].rows() <= kRowsPerAttentionTask &&
+               (group.count == 1 || group.pages < largest) &&
                mostly_share_pages(positions[attention_rows[group.first]], positions[first_rows[s]]);
     };
     for (int s : order) {
-        if (groups.empty() || !can_join(groups.back(), s)) groups.push_back({int(attention_rows.size()), 0, 0, true});
+        if (groups.empty() || !can_join(groups.back(), s))
+            groups.push_back({int(attention_rows.size()), 0, 0, true});
         for (int row = 0; row < spans[s].rows(); ++row) add_row(groups.back(), first_rows[s] + row);
     }
     std::ranges::stable_sort(groups, std::greater(), &Group::pages);
@@ -94,18 +97,22 @@ void Batch::share_attention(const std::vector<Group>& groups, int kv_heads, int 
     first_attention_tasks.resize(threads + 1, int(attention_tasks.size()));
 }
 
-std::vector<Choice> sample_rows(const Kernels& kernels, Pool& pool, const std::vector<Span>& spans, Rows logits, int width) {
+std::vector<Choice> sample_rows(const Kernels& kernels, Pool& pool, const std::vector<Span>& spans,
+                                Rows logits, int width) {
     std::vector<std::pair<const Span*, size_t>> rows;  // with the number of tokens before the one to choose
     for (const Span& span : spans) {
-        if (span.outputs > 0 && !span.sampler) throw std::invalid_argument("a span with outputs needs a sampler");
-        for (int later = span.outputs - 1; later >= 0; --later) rows.push_back({&span, span.start + span.rows() - later});
+        if (span.outputs > 0 && !span.sampler)
+            throw std::invalid_argument("a span with outputs needs a sampler");
+        for (int later = span.outputs - 1; later >= 0; --later)
+            rows.push_back({&span, span.start + span.rows() - later});
     }
     std::vector<Choice> choices(rows.size());
     pool.run(int(rows.size()), [&](int row, int) {
         const auto [span, position] = rows[row];
         const Tokens known = span->known.first(std::min(position, span->known.size()));
         const Tokens drafted = Tokens(span->draft).first(position - known.size());
-        choices[row] = span->sampler->choose(kernels, {logits.data + row * logits.stride, size_t(width)}, known, drafted);
+        choices[row] = span->sampler->choose(kernels, {logits.data + row * logits.stride, size_t(width)},
+                                             known, drafted);
     });
     return choices;
 }

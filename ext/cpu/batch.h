@@ -52,7 +52,8 @@ private:
     };
 
     void add_row(Group&, int row);
-    std::vector<Group> group_short_spans(const std::vector<Span>&, const std::vector<int>& first_rows, int64_t largest);
+    std::vector<Group> group_short_spans(const std::vector<Span>&, const std::vector<int>& first_rows,
+                                         int64_t largest);
     void split_long_span(const Span&, int first_row, int kv_heads, std::vector<Group>&);
     void share_attention(const std::vector<Group>&, int kv_heads, int threads, int64_t pages);
 };

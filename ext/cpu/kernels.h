@@ -114,8 +114,8 @@ struct Kernels {
     void (*quantise_row)(const float* source, const Prologue&, const Matrix&, const Activations&, int row,
                          int first, int end, float* scratch);
     // One panel for some rows, fetching the next weights meanwhile.
-    void (*multiply_panel)(const Matrix&, int panel, const Activations&, int first_row, int end_row, const Epilogue&, Rows target,
-                           Upcoming);
+    void (*multiply_panel)(const Matrix&, int panel, const Activations&, int first_row, int end_row,
+                           const Epilogue&, Rows target, Upcoming);
 
     // `turn` is the row's cosines, then its sines.
     void (*rotate_and_store)(const CacheLayer&, int kv_head, float* row, const float* turn, Position);

@@ -20,7 +20,8 @@ inline std::pair<int, int> longest_repeat(std::span<const int32_t> tokens, int l
         if (std::count(&tokens[start], &tokens[stop], tokens.back()) == 0) continue;
         for (int end = stop; end > start; --end) {
             int length = 0;
-            while (length < std::min(limit, end) && tokens[end - 1 - length] == tokens[size - 1 - length]) ++length;
+            while (length < std::min(limit, end) && tokens[end - 1 - length] == tokens[size - 1 - length])
+                ++length;
             if (length > best.first) best = {length, end};
         }
     }

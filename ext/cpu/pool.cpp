@@ -38,7 +38,8 @@ void Pool::await(Condition holds) {
         return false;
     };
     if (spin()) return;
-    for (const auto until = std::chrono::steady_clock::now() + kSpinTime; std::chrono::steady_clock::now() < until;)
+    for (const auto until = std::chrono::steady_clock::now() + kSpinTime;
+         std::chrono::steady_clock::now() < until;)
         if (spin()) return;
     std::unique_lock lock(mutex_);
     ++sleepers_;
@@ -48,7 +49,9 @@ void Pool::await(Condition holds) {
 
 void Pool::wake_sleepers() {
     if (sleepers_ == 0) return;
-    { std::lock_guard lock(mutex_); }  // a sleeper that missed the change is now inside wait()
+    {
+        std::lock_guard lock(mutex_);
+    }  // a sleeper that missed the change is now inside wait()
     changed_.notify_all();
 }
 

@@ -21,7 +21,9 @@ public:
     int size() const { return int(shares_.size()); }
 
     // Where a thread's run begins when `count` tasks are shared evenly. The first runs are the longer ones.
-    int first_task(int count, int thread) const { return count / size() * thread + std::min(thread, count % size()); }
+    int first_task(int count, int thread) const {
+        return count / size() * thread + std::min(thread, count % size());
+    }
 
     // Calls body(task, thread) for each task below `count`. The body must not throw.
     template <class Body>
@@ -41,7 +43,9 @@ public:
         for (int thread = size() - 1; thread >= 0; --thread) {
             Share& share = shares_[thread];
             share.context = &body;
-            share.call = [](const void* context, int task, int by) { (*static_cast<const Body*>(context))(task, by); };
+            share.call = [](const void* context, int task, int by) {
+                (*static_cast<const Body*>(context))(task, by);
+            };
             share.range = first(thread) + first(thread + 1) * kOneFromEnd;
         }
         finish();

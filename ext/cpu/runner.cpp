@@ -45,35 +45,48 @@ Overloaded(Cases...) -> Overloaded<Cases...>;
 }  // namespace
 
 Matrix describe_matrix(int outputs, int inputs, int bits, int group, bool has_offsets, bool rotated) {
-    require(bits == 4 || bits == 8 || (bits == 16 && !has_offsets), "codes have 4 or 8 bits, or 16 with no offset");
+    require(bits == 4 || bits == 8 || (bits == 16 && !has_offsets),
+            "codes have 4 or 8 bits, or 16 with no offset");
     require(group > 0 && group % kBlockInputs == 0, "a group is whole blocks");
     require(outputs > 0 && inputs > 0 && inputs % group == 0, "a matrix has whole groups");
     const size_t column_bytes = inputs * bits / 8 + inputs / group * (bits == 16 ? 4 : 2) * (1 + has_offsets);
-    return {nullptr, column_bytes * kPanelColumns, divide_up(outputs, kPanelColumns), inputs, bits, group, has_offsets, rotated};
+    return {nullptr,
+            column_bytes * kPanelColumns,
+            divide_up(outputs, kPanelColumns),
+            inputs,
+            bits,
+            group,
+            has_offsets,
+            rotated};
 }
 
 Runner::Runner(const Kernels& kernels, Pool& pool, const std::vector<int>& widths, CacheShape shape,
                std::vector<float> frequencies, std::span<uint8_t> cache)
     : kernels_(kernels), pool_(pool), shape_(shape), frequencies_(std::move(frequencies)), cache_(cache) {
     const std::pair bits{shape.key_bits, shape.value_bits};
-    require(bits == std::pair{16, 16} || bits == std::pair{8, 8} || bits == std::pair{8, 4} || bits == std::pair{4, 4},
+    require(bits == std::pair{16, 16} || bits == std::pair{8, 8} || bits == std::pair{8, 4} ||
+                bits == std::pair{4, 4},
             "unsupported cache format");
-    require(shape.layers > 0 && shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0, "heads must share KV heads evenly");
+    require(shape.layers > 0 && shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0,
+            "heads must share KV heads evenly");
     require(shape.head_width <= kMaxHeadWidth, "a head may be at most 256 wide");
-    require(int(frequencies_.size()) * 2 == shape.head_width, "there must be a frequency for each pair of a head");
+    require(int(frequencies_.size()) * 2 == shape.head_width,
+            "there must be a frequency for each pair of a head");
     for (int width : widths) buffers_.push_back({width, {}, {}, false});
 }
 
 void Runner::add(Op op) {
     const auto require_heads = [&](int source, int layer) {
-        require(width(source) == (shape_.heads + 2 * shape_.kv_heads) * shape_.head_width, "the source is not all heads");
+        require(width(source) == (shape_.heads + 2 * shape_.kv_heads) * shape_.head_width,
+                "the source is not all heads");
         require(layer >= 0 && layer < shape_.layers, "the layer has no cache");
     };
     std::visit(Overloaded{
                    [&](const Embed& embed) { vocabulary_ = embed.vocabulary; },
                    [&](const Linear& linear) {
                        const int per_panel = linear.epilogue.gated ? kPanelColumns / 2 : kPanelColumns;
-                       require(linear.prologue.width == width(linear.source) && width(linear.source) <= linear.matrix.inputs,
+                       require(linear.prologue.width == width(linear.source) &&
+                                   width(linear.source) <= linear.matrix.inputs,
                                "a matrix does not fit its source");
                        require(divide_up(width(linear.target), per_panel) == linear.matrix.panel_count,
                                "a matrix does not fit its target");
@@ -83,16 +96,20 @@ void Runner::add(Op op) {
                        const auto* store = ops_.empty() ? nullptr : std::get_if<RotateAndStore>(&ops_.back());
                        require(store && store->source == attend.source && store->layer == attend.layer,
                                "attention must follow the store of its heads");
-                       require(width(attend.target) == shape_.heads * shape_.head_width, "attention does not fit its target");
+                       require(width(attend.target) == shape_.heads * shape_.head_width,
+                               "attention does not fit its target");
                    },
-                   [&](const KeepOutputs& keep) { std::for_each(keep.buffers.begin(), keep.buffers.end(), [&](int b) { width(b); }); },
+                   [&](const KeepOutputs& keep) {
+                       std::for_each(keep.buffers.begin(), keep.buffers.end(), [&](int b) { width(b); });
+                   },
                },
                op);
     ops_.push_back(std::move(op));
 }
 
 Rows Runner::run(const std::vector<Span>& spans) {
-    const Batch batch(spans, vocabulary_, int(cache_.size() / shape_.page_bytes()), shape_.kv_heads, pool_.size());
+    const Batch batch(spans, vocabulary_, int(cache_.size() / shape_.page_bytes()), shape_.kv_heads,
+                      pool_.size());
     rows_ = int(batch.tokens.size());
     compute_turns(batch);
     auto before = std::chrono::steady_clock::now();
@@ -127,18 +144,20 @@ Activations Runner::quantise(const Linear& op) {
     const Activations activations{codes_.reserve<uint8_t>(rows * matrix.inputs * (matrix.bits == 16 ? 2 : 1)),
                                   scales_.reserve<GroupScale>(rows * (matrix.inputs / matrix.group)), rows};
     float* scratch = per_thread_.reserve<float>(size_t(pool_.size()) * matrix.inputs);
-    // Where threads divide the weights, each quantises the columns that it has just made, if they can be split.
+    // Where threads divide the weights, each quantises the columns that it has just made, if they can be
+    // split.
     const int groups = matrix.inputs / matrix.group;
-    const bool by_columns = row_blocks() == 1 && buffers_[op.source].made_by_columns && !op.prologue.norm_weight &&
-                            rows_ * matrix.inputs > kFloatsWorthATask;
+    const bool by_columns = row_blocks() == 1 && buffers_[op.source].made_by_columns &&
+                            !op.prologue.norm_weight && rows_ * matrix.inputs > kFloatsWorthATask;
     const int parts = by_columns ? std::min(pool_.size(), groups) : 1;
     const int each = divide_up(kFloatsWorthATask * parts, matrix.inputs), tasks = divide_up(rows_, each);
     pool_.run(parts * tasks, [&](int index, int thread) {
         const int part = index / tasks, first_row = index % tasks * each;
-        const int first = groups * part / parts * matrix.group, end = groups * (part + 1) / parts * matrix.group;
+        const int first = groups * part / parts * matrix.group,
+                  end = groups * (part + 1) / parts * matrix.group;
         for (int row = first_row; row < std::min(rows_, first_row + each); ++row)
-            kernels_.quantise_row(source.data + row * source.stride, op.prologue, matrix, activations, row, first, end,
-                                  scratch + thread * matrix.inputs);
+            kernels_.quantise_row(source.data + row * source.stride, op.prologue, matrix, activations, row,
+                                  first, end, scratch + thread * matrix.inputs);
     });
     return activations;
 }
@@ -167,15 +186,21 @@ void Runner::execute(const Linear& op, const Batch&) {
                              task + 1 < pool_.first_task(blocks * panels, thread + 1);
         Upcoming weights = runs_on ? panel_of(matrix, (panel + 1) % panels) : next_weights(thread);
         weights.bytes = std::min(weights.bytes, matrix.panel_bytes);
-        kernels_.multiply_panel(matrix, panel, activations, rows * block / blocks, rows * (block + 1) / blocks,
-                                op.epilogue, target, weights);
+        kernels_.multiply_panel(matrix, panel, activations, rows * block / blocks,
+                                rows * (block + 1) / blocks, op.epilogue, target, weights);
     });
 }
 
 CacheLayer Runner::cache_layer(int layer) const {
     return {cache_.data() + layer * shape_.kv_heads * shape_.block_bytes(),
-            shape_.page_bytes(), shape_.block_bytes(), shape_.heads, shape_.kv_heads, shape_.head_width,
-            shape_.padded_width(), shape_.key_bits, shape_.value_bits};
+            shape_.page_bytes(),
+            shape_.block_bytes(),
+            shape_.heads,
+            shape_.kv_heads,
+            shape_.head_width,
+            shape_.padded_width(),
+            shape_.key_bits,
+            shape_.value_bits};
 }
 
 void Runner::compute_turns(const Batch& batch) {
@@ -201,7 +226,8 @@ void Runner::execute(const RotateAndStore& op, const Batch& batch) {
     const Rows source = buffers_[op.source].rows;
     pool_.run(int(batch.store_tasks.size()), [&](int index, int) {
         const RowTask task = batch.store_tasks[index];
-        for (int row = task.first; row < task.first + task.count; ++row) store_row(cache, task.kv_head, source, row, batch);
+        for (int row = task.first; row < task.first + task.count; ++row)
+            store_row(cache, task.kv_head, source, row, batch);
     });
 }
 
@@ -222,7 +248,8 @@ void Runner::execute(const Attend& op, const Batch& batch) {
         }
         const RowTask task = batch.attention_tasks[index];
         const int* rows = &batch.attention_rows[task.first];
-        for (int i = 0; task.stores && i < task.count; ++i) store_row(cache, task.kv_head, source, rows[i], batch);
+        for (int i = 0; task.stores && i < task.count; ++i)
+            store_row(cache, task.kv_head, source, rows[i], batch);
         kernels_.attend(cache, task.kv_head, rows, task.count, batch.positions.data(), source, target,
                         queries + thread * each, upcoming);
     });
@@ -233,7 +260,8 @@ void Runner::execute(const KeepOutputs& op, const Batch& batch) {
     for (int buffer : op.buffers) {
         const Rows rows = buffers_[buffer].rows;
         for (int row = 0; row < rows_; ++row)
-            std::memmove(rows.data + row * rows.stride, rows.data + batch.outputs[row] * rows.stride, width(buffer) * sizeof(float));
+            std::memmove(rows.data + row * rows.stride, rows.data + batch.outputs[row] * rows.stride,
+                         width(buffer) * sizeof(float));
     }
 }
 

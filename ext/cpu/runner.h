@@ -43,7 +43,9 @@ struct CacheShape {
     int layers, heads, kv_heads, head_width, key_bits, value_bits;
 
     int padded_width() const { return (head_width + kPanelColumns - 1) / kPanelColumns * kPanelColumns; }
-    size_t block_bytes() const { return kPageTokens * (padded_width() * (key_bits + value_bits) / 8 + 3 * sizeof(float)); }
+    size_t block_bytes() const {
+        return kPageTokens * (padded_width() * (key_bits + value_bits) / 8 + 3 * sizeof(float));
+    }
     size_t page_bytes() const { return block_bytes() * kv_heads * layers; }
 };
 

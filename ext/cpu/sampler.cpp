@@ -19,7 +19,9 @@ uint64_t mix(uint64_t x) {
     return x ^ x >> 31;
 }
 
-double uniform(uint64_t seed, uint64_t position) { return double(mix(mix(seed) ^ mix(~position)) >> 11) * 0x1p-53; }
+double uniform(uint64_t seed, uint64_t position) {
+    return double(mix(mix(seed) ^ mix(~position)) >> 11) * 0x1p-53;
+}
 
 struct Candidate {
     float logit;
@@ -46,7 +48,8 @@ public:
     float peak() const { return peaks_[best_chunk_]; }
 
     int32_t best() const {
-        return int32_t(std::find(logits_.begin() + best_chunk_ * kChunkLogits, logits_.end(), peak()) - logits_.begin());
+        return int32_t(std::find(logits_.begin() + best_chunk_ * kChunkLogits, logits_.end(), peak()) -
+                       logits_.begin());
     }
 
     std::vector<float> masses(float sharpness) const {
@@ -71,7 +74,8 @@ public:
     void collect_chunk(size_t chunk, float floor, float ceiling, std::vector<Candidate>& into) const {
         const size_t end = std::min(logits_.size(), (chunk + 1) * kChunkLogits);
         for (size_t token = chunk * kChunkLogits; token < end; ++token)
-            if (logits_[token] >= floor && logits_[token] < ceiling) into.push_back({logits_[token], int32_t(token)});
+            if (logits_[token] >= floor && logits_[token] < ceiling)
+                into.push_back({logits_[token], int32_t(token)});
     }
 
     // Appends the tokens from `floor` up to, but not including, `ceiling`.
@@ -99,7 +103,8 @@ size_t pick(const std::vector<float>& masses, double& share) {
 
 class Draw {
 public:
-    Draw(const Sampler& sampler, const Row& row) : sampler_(sampler), row_(row), sharpness_(1 / sampler.temperature) {}
+    Draw(const Sampler& sampler, const Row& row)
+        : sampler_(sampler), row_(row), sharpness_(1 / sampler.temperature) {}
 
     int32_t token(double share) {
         if (sampler_.top_k > 0) keep_top_k();
@@ -110,14 +115,17 @@ public:
         std::erase_if(candidates_, [floor = min_p_floor()](Candidate c) { return c.logit < floor; });
 
         std::vector<float> masses(candidates_.size());
-        std::transform(candidates_.begin(), candidates_.end(), masses.begin(), [&](Candidate c) { return mass(c); });
+        std::transform(candidates_.begin(), candidates_.end(), masses.begin(),
+                       [&](Candidate c) { return mass(c); });
         return candidates_[pick(masses, share)].token;
     }
 
 private:
     float mass(Candidate candidate) const { return std::exp((candidate.logit - row_.peak()) * sharpness_); }
 
-    float min_p_floor() const { return std::max(row_.peak() + sampler_.temperature * std::log(sampler_.min_p), kLowest); }
+    float min_p_floor() const {
+        return std::max(row_.peak() + sampler_.temperature * std::log(sampler_.min_p), kLowest);
+    }
 
     void keep_top_k() {
         row_.collect(row_.floor_for(sampler_.top_k), INFINITY, candidates_);
@@ -192,9 +200,11 @@ Choice Sampler::choose(const Kernels& kernels, std::span<float> logits, Tokens k
     if (!originals.empty()) row.survey();
     if (!std::isfinite(row.peak())) return {row.peak() < 0 ? kNoTokenAllowed : kNonFiniteLogits, 0};
 
-    const int32_t token = temperature < kGreedyBelow ? row.best() : Draw(*this, row).token(uniform(seed, position));
+    const int32_t token =
+        temperature < kGreedyBelow ? row.best() : Draw(*this, row).token(uniform(seed, position));
     if (!logprobs) return {token, 0};
-    const auto original = std::find_if(originals.begin(), originals.end(), [&](Candidate c) { return c.token == token; });
+    const auto original =
+        std::find_if(originals.begin(), originals.end(), [&](Candidate c) { return c.token == token; });
     return {token, float((original == originals.end() ? logits[token] : original->logit) - log_total)};
 }
 

@@ -9,7 +9,8 @@
 
 using namespace treadle;
 
-constexpr int kVocabulary = 150, kWidth = 128, kInner = 192, kHeads = 4, kKvHeads = 2, kHeadWidth = 32, kTokens = 75;
+constexpr int kVocabulary = 150, kWidth = 128, kInner = 192, kHeads = 4, kKvHeads = 2, kHeadWidth = 32,
+              kTokens = 75;
 enum Buffer { residual, heads, attended, expanded, logits };
 
 // Exact for the values that quantise_weights gives.
@@ -40,10 +41,12 @@ struct Model {
             kernels.quantise_weights(values.data(), m, words.data(), scales.data(), offsets.data());
             const int column = output % kPanelColumns;
             for (int g = 0; g < groups; ++g) {
-                uint8_t* group = matrices.back().data() + output / kPanelColumns * m.panel_bytes + g * (m.panel_bytes / groups);
+                uint8_t* group = matrices.back().data() + output / kPanelColumns * m.panel_bytes +
+                                 g * (m.panel_bytes / groups);
                 uint32_t* codes = reinterpret_cast<uint32_t*>(group);
                 for (int step = 0; step < steps; ++step)
-                    codes[step * step_words + column % step_words] |= words[g * steps + step] << column / step_words * 4;
+                    codes[step * step_words + column % step_words] |= words[g * steps + step]
+                                                                      << column / step_words * 4;
                 uint8_t* factors = group + steps * step_words * 4;
                 const uint16_t halves[] = {to_half(scales[g]), to_half(offsets[g])};
                 if (bits == 16) std::memcpy(factors + column * 4, &scales[g], 4);
@@ -65,7 +68,10 @@ void run(const Kernels& kernels, int bits, int key_bits, int value_bits) {
     const std::vector<float> table = model.noise(kVocabulary * kWidth, 1), norm(kWidth, 1.1f);
     const auto linear = [&](Buffer source, Buffer target, bool gated) {
         const Prologue prologue{widths[source], source == residual ? norm.data() : nullptr, 1e-5f, nullptr};
-        runner.add(Linear{source, target, model.matrix(widths[target] * (1 + gated), widths[source]), prologue,
+        runner.add(Linear{source,
+                          target,
+                          model.matrix(widths[target] * (1 + gated), widths[source]),
+                          prologue,
                           {nullptr, gated, target == residual}});
     };
     runner.add(Embed{residual, table.data(), Dtype::float32, kVocabulary});
@@ -91,7 +97,8 @@ void run(const Kernels& kernels, int bits, int key_bits, int value_bits) {
     const bool replays = std::equal(together.begin(), together.end(), single.data);
     const Choice choice = sample_rows(kernels, pool, span(kTokens - 1, kTokens), single, kVocabulary)[0];
 
-    std::printf("%s %d/%d/%d %d %d %g", kernels.name, bits, key_bits, value_bits, replays, choice.token, choice.logprob);
+    std::printf("%s %d/%d/%d %d %d %g", kernels.name, bits, key_bits, value_bits, replays, choice.token,
+                choice.logprob);
     for (float logit : together) std::printf(" %g", logit);
     std::printf("\n");
 }

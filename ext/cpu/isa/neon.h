@@ -28,7 +28,9 @@ INLINE void dot_shorts(Ints& sum, Ints weights, Ints x) {
     const int16x4_t pair = vget_low_s16(int16x8_t(x));
     sum = vmlal_lane_s16(vmlal_lane_s16(sum, vmovn_s32(weights), pair, 0), vshrn_n_s32(weights, 16), pair, 1);
 }
-INLINE void dot_nibbles(Ints& sum, Ints weights, Ints x) { sum = vdotq_s32(sum, int8x16_t(weights), int8x16_t(x)); }
+INLINE void dot_nibbles(Ints& sum, Ints weights, Ints x) {
+    sum = vdotq_s32(sum, int8x16_t(weights), int8x16_t(x));
+}
 INLINE void dot_bytes(Ints& sum, Ints weights, Ints x) { dot_nibbles(sum, weights ^ int32_t(0x80808080), x); }
 INLINE Ints high_nibbles(Ints bytes) { return Ints(vshrq_n_u8(uint8x16_t(bytes), 4)); }
 INLINE void finish_nibbles(Ints&, Ints&) {}

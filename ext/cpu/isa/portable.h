@@ -1,6 +1,10 @@
 // The compiler's own vectors, for any processor. This is also the definition that the other headers follow.
 #pragma once
 
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
 #define TREADLE_LANES 4
 #include "lanes.h"
 
@@ -27,17 +31,19 @@ INLINE Floats load_halves(const void* from) {
 INLINE void store_shorts(void* to, Ints x) { store(to, __builtin_convertvector(x, Vector<int16_t, kLanes>)); }
 INLINE void store_bytes(void* to, Ints x) { store(to, __builtin_convertvector(x, Vector<int8_t, kLanes>)); }
 
-INLINE Ints low_short(Ints x) { return Ints(Words(x) << 16) >> 16; }
-
 // Each lane gains the dot product of its two signed shorts.
 INLINE void dot_shorts(Ints& sum, Ints weights, Ints x) {
-    sum += low_short(weights) * low_short(x) + (weights >> 16) * (x >> 16);
+#if defined(__SSE2__)  // every x86-64 processor has this, but not a 32-bit multiply
+    sum += Ints(_mm_madd_epi16(__m128i(weights), __m128i(x)));
+#else
+    const auto low = [](Ints shorts) { return Ints(Words(shorts) << 16) >> 16; };
+    sum += low(weights) * low(x) + (weights >> 16) * (x >> 16);
+#endif
 }
 // Each lane gains the dot product of four unsigned weights and four signed activations.
 INLINE void dot_bytes(Ints& sum, Ints weights, Ints x) {
-    const Ints even = Ints(Shorts(UnsignedShorts(weights) & 255) * (Shorts(UnsignedShorts(x) << 8) >> 8));
-    const Ints odd = Ints(Shorts(UnsignedShorts(weights) >> 8) * (Shorts(x) >> 8));
-    sum += low_short(even) + (even >> 16) + low_short(odd) + (odd >> 16);
+    dot_shorts(sum, Ints(UnsignedShorts(weights) & 255), Ints(Shorts(UnsignedShorts(x) << 8) >> 8));
+    dot_shorts(sum, Ints(UnsignedShorts(weights) >> 8), Ints(Shorts(x) >> 8));
 }
 // The same for the low nibbles of bytes, or for their high_nibbles, starting from zero. The two
 // sums are ready after finish_nibbles.

@@ -14,8 +14,8 @@ constexpr int kPrefetchesPerFourInputs = Bits == 16 && kTilesAcross == 1 ? 2 : 1
 
 // Runs over `inputs` rounded up to a multiple of four.
 template <int Bits, int R>
-INLINE void dot_panel(Ints (&sums)[R][2], const uint8_t* panel, const int16_t* codes, size_t stride, int inputs,
-                      Prefetcher& prefetcher) {
+INLINE void dot_panel(Ints (&sums)[R][2], const uint8_t* panel, const int16_t* codes, size_t stride,
+                      int inputs, Prefetcher& prefetcher) {
     const int16_t* end = codes + inputs;
     do {
         UNROLL for (int step = 0; step < 2; ++step) {
@@ -41,7 +41,8 @@ INLINE void score_page(const Block& block, int width, int tokens, const Query* q
             dot_panel<Bits>(sums, panel + column * 4, queries->codes, sizeof(Query) / 2, width, prefetcher);
             UNROLL for (int h = 0; h < 2; ++h) {
                 const int token = first + h * kHalfPanel + column;
-                const Floats scales = load(block.scales->key + token), shifts = load(block.scales->log2_value + token);
+                const Floats scales = load(block.scales->key + token),
+                             shifts = load(block.scales->log2_value + token);
                 UNROLL for (int r = 0; r < R; ++r)
                     store(scores[r] + token, fma(to_floats(sums[r][h]), scales * queries[r].scale, shifts));
             }
@@ -54,21 +55,24 @@ struct Blend {
     float earlier, page;
 };
 
-// Slots from `visible` on hold anything at all, so they are replaced and never multiplied. Each stage is a long
-// chain of dependent instructions, so it is done for all rows before the next.
+// Slots from `visible` on hold anything at all, so they are replaced and never multiplied. Each stage is a
+// long chain of dependent instructions, so it is done for all rows before the next.
 template <bool Partial, int R>
-INLINE void weigh_page(const TokenScales& scales, const float (&scores)[R][kPageTokens], const int (&visible)[R],
-                       Query* queries, int16_t (&weights)[R][kPageTokens], Blend (&blends)[R]) {
+INLINE void weigh_page(const TokenScales& scales, const float (&scores)[R][kPageTokens],
+                       const int (&visible)[R], Query* queries, int16_t (&weights)[R][kPageTokens],
+                       Blend (&blends)[R]) {
     constexpr int kVectors = kPageTokens / kLanes;
     const auto seen = [&](const float* from, int r, int v, float otherwise) {
         const Floats x = load(from + v * kLanes);
         return !Partial ? x : kLaneNumbers < visible[r] - v * kLanes ? x : splat(otherwise);
     };
     Floats peaks[R], totals[R] = {};
-    UNROLL for (int r = 0; r < R; ++r) peaks[r] = seen(scores[r], r, 0, -kInfinity);
-    UNROLL for (int v = 1; v < kVectors; ++v)
-        UNROLL for (int r = 0; r < R; ++r) peaks[r] = max(peaks[r], seen(scores[r], r, v, -kInfinity));
-    UNROLL for (int r = 0; r < R; ++r) peaks[r] = max_lanes(peaks[r]);
+    UNROLL for (int r = 0; r < R; ++r)
+        peaks[r] = seen(scores[r], r, 0, -kInfinity);
+    UNROLL for (int v = 1; v < kVectors; ++v) UNROLL
+        for (int r = 0; r < R; ++r) peaks[r] = max(peaks[r], seen(scores[r], r, v, -kInfinity));
+    UNROLL for (int r = 0; r < R; ++r)
+        peaks[r] = max_lanes(peaks[r]);
     UNROLL for (int v = 0; v < kVectors; ++v) {
         UNROLL for (int r = 0; r < R; ++r) {
             const Floats base = peaks[r] - __builtin_log2f(kLargestWeight - 1);
@@ -117,7 +121,8 @@ __attribute__((noinline)) void fold_page(const Block& block, int width, int firs
             UNROLL for (int r = 0; r < R; ++r) {
                 UNROLL for (int h = 0; h < 2; ++h) {
                     float* sum = queries[r].sum + first + h * kHalfPanel + column;
-                    store(sum, fma(to_floats(sums[r][h]), splat(blends[r].page), load(sum) * blends[r].earlier));
+                    store(sum,
+                          fma(to_floats(sums[r][h]), splat(blends[r].page), load(sum) * blends[r].earlier));
                 }
             }
         }
@@ -128,7 +133,8 @@ __attribute__((noinline)) void fold_page(const Block& block, int width, int firs
 INLINE void begin_query(const CacheLayer& cache, const float* source, Position position, Query& query) {
     const int padded = cache.padded_width;
     copy_head(source, cache.head_width, cache.key_bits, query.sum, padded);
-    query.scale = quantise_shorts(query.sum, padded, query.codes) * (kLog2E / __builtin_sqrtf(cache.head_width));
+    query.scale =
+        quantise_shorts(query.sum, padded, query.codes) * (kLog2E / __builtin_sqrtf(cache.head_width));
     query.peak = -kInfinity;
     query.position = position;
     store(query.total, Floats{});
@@ -167,7 +173,8 @@ void attend(const CacheLayer& cache, int kv_head, const int* rows, int row_count
     for (int index = 0; index < pages; ++index) {
         for (int first = 0, last; first < count; first = last) {
             const int page = page_at(queries[first], index);
-            for (last = first + sharers; last < count && page_at(queries[last], index) == page;) last += sharers;
+            for (last = first + sharers; last < count && page_at(queries[last], index) == page;)
+                last += sharers;
             if (page < 0) continue;
 
             const Block block(cache, page, kv_head);
@@ -176,13 +183,15 @@ void attend(const CacheLayer& cache, int kv_head, const int* rows, int row_count
             const int tokens = lesser(queries[first].position.index + 1 - index * kPageTokens, kPageTokens);
             const int inputs = width * (1 + (tokens > kPanelColumns)) + tokens * (width / kPanelColumns);
             const int per_four = cache.key_bits == 16 ? kPrefetchesPerFourInputs<16> : 1;
-            Prefetcher prefetcher(next < 0 ? upcoming : Upcoming{cache.block(next, kv_head), cache.block_bytes},
-                                  tiles * kTilesAcross * per_four * inputs / 4);
+            Prefetcher prefetcher(
+                next < 0 ? upcoming : Upcoming{cache.block(next, kv_head), cache.block_bytes},
+                tiles * kTilesAcross * per_four * inputs / 4);
             for (int q = first; q < last; --tiles) {
                 const int height = (last - q + tiles - 1) / tiles;
                 with_cache_bits(cache, [&]<int KeyBits, int ValueBits>() {
                     with_tile_rows(height, [&]<int R>() {
-                        fold_page<KeyBits, ValueBits, R>(block, width, index * kPageTokens, queries + q, prefetcher);
+                        fold_page<KeyBits, ValueBits, R>(block, width, index * kPageTokens, queries + q,
+                                                         prefetcher);
                     });
                 });
                 q += height;
@@ -192,13 +201,15 @@ void attend(const CacheLayer& cache, int kv_head, const int* rows, int row_count
     each_query(target, [&](float* head, Position, Query& query) { finish_query(cache, query, head); });
 }
 
-void fetch_row(const CacheLayer& cache, int kv_head, const float* source, const float* target, Position position) {
+void fetch_row(const CacheLayer& cache, int kv_head, const float* source, const float* target,
+               Position position) {
     const int width = cache.head_width, sharers = cache.heads / cache.kv_heads, bytes = width * sizeof(float);
     fetch(source + kv_head * sharers * width, sharers * bytes);
     fetch(source + (cache.heads + kv_head) * width, bytes);
     fetch(source + (cache.heads + cache.kv_heads + kv_head) * width, bytes);
     fetch(target + kv_head * sharers * width, sharers * bytes);
-    fetch_slot(cache, Block(cache, position.pages[position.index / kPageTokens], kv_head), position.index % kPageTokens);
+    fetch_slot(cache, Block(cache, position.pages[position.index / kPageTokens], kv_head),
+               position.index % kPageTokens);
 }
 
 }  // namespace

@@ -63,10 +63,13 @@ INLINE void write_values(uint8_t* values, int width, unsigned slot, const float*
     constexpr unsigned kFields = 16 / Bits;
     const float inverse = 1 / scale;
     for (int i = 0; i < width; i += kLanes) {
-        const unsigned half = slot / 2 * 2 + i / kHalfPanel % 2, shift = slot % 2 * 16 + half % kFields * Bits;
+        const unsigned half = slot / 2 * 2 + i / kHalfPanel % 2,
+                       shift = slot % 2 * 16 + half % kFields * Bits;
         const uint32_t mask = ((1u << Bits) - 1) << shift;
-        uint8_t* words = values + i / kPanelColumns * panel_bytes<Bits>(kPageTokens) + half / kFields * 64 + i % kHalfPanel * 4;
-        store(words, (load<Words>(words) & ~mask) | (Words(round_to_ints(load(head + i) * inverse)) << shift & mask));
+        uint8_t* words = values + i / kPanelColumns * panel_bytes<Bits>(kPageTokens) + half / kFields * 64 +
+                         i % kHalfPanel * 4;
+        store(words, (load<Words>(words) & ~mask) |
+                         (Words(round_to_ints(load(head + i) * inverse)) << shift & mask));
     }
 }
 
@@ -106,7 +109,8 @@ INLINE void turn_head(float* __restrict first, float* __restrict second, const f
 template <int Bits>
 constexpr float kLargestCode = Bits == 16 ? kLargestValue : (1 << (Bits - 1)) - 0.501f;
 
-void rotate_and_store(const CacheLayer& cache, int kv_head, float* row, const float* turn, Position position) {
+void rotate_and_store(const CacheLayer& cache, int kv_head, float* row, const float* turn,
+                      Position position) {
     const int width = cache.head_width, padded = cache.padded_width, sharers = cache.heads / cache.kv_heads;
     float* key = row + (cache.heads + kv_head) * width;
     for (int h = 0; h <= sharers; ++h) {

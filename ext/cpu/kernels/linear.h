@@ -21,7 +21,8 @@ constexpr int kStepsPerPrefetch = kTilesAcross;
 
 // Adds a line of each row's codes to the sums.
 template <int Bits, int R>
-INLINE void dot_line(Ints (&sums)[R][2], const uint8_t* weights, const uint8_t* codes, Prefetcher& prefetcher) {
+INLINE void dot_line(Ints (&sums)[R][2], const uint8_t* weights, const uint8_t* codes,
+                     Prefetcher& prefetcher) {
     UNROLL for (int step = 0; step < kStepsPerLine; ++step, weights += Bits == 4 ? 64 : 128, codes += 4) {
         if (step % kStepsPerPrefetch == 0) prefetcher.step();
         Ints halves[2] = {load<Ints>(weights)};
@@ -50,7 +51,8 @@ INLINE void write_tile(const PanelProduct& product, int row, int column, Floats 
     UNROLL for (int r = 0; r < R; ++r) {
         float* target = product.target.data + (row + r) * product.target.stride;
         Floats low = totals[r][0], high = totals[r][1];
-        if (epilogue.bias) low += load(epilogue.bias + first), high += load(epilogue.bias + first + kHalfPanel);
+        if (epilogue.bias)
+            low += load(epilogue.bias + first), high += load(epilogue.bias + first + kHalfPanel);
         if (epilogue.gated) {
             write(target + product.panel * kHalfPanel + column, silu(low) * high);
         } else {
@@ -97,7 +99,8 @@ __attribute__((noinline)) void multiply_tile(PanelProduct& product, int row, int
         } while (--lines);
 
         if constexpr (Bits == 4 && !kNibbleSumsAreShort) {
-            UNROLL for (int r = 0; r < R; ++r) finish_nibbles(sums[r][0], sums[r][1]);
+            UNROLL for (int r = 0; r < R; ++r)
+                finish_nibbles(sums[r][0], sums[r][1]);
         }
         UNROLL for (int h = 0; h < 2; ++h) {
             const Floats scales = load_scales(weights, h);
@@ -126,14 +129,15 @@ void multiply_tiles(PanelProduct& product, int row, int end_row, int tiles) {
     }
 }
 
-void multiply_panel(const Matrix& matrix, int panel, const Activations& activations, int first_row, int end_row,
-                    const Epilogue& epilogue, Rows target, Upcoming upcoming) {
+void multiply_panel(const Matrix& matrix, int panel, const Activations& activations, int first_row,
+                    int end_row, const Epilogue& epilogue, Rows target, Upcoming upcoming) {
     const int tiles = (end_row - first_row + kTileRows - 1) / kTileRows;
     const int steps = tiles * (matrix.inputs / (matrix.bits == 16 ? 2 : 4));
     PanelProduct product{matrix, activations, epilogue, target, panel, {upcoming, steps}};
-    const auto multiply = matrix.bits == 16  ? multiply_tiles<16, false>
-                          : matrix.bits == 8 ? (matrix.has_offsets ? multiply_tiles<8, true> : multiply_tiles<8, false>)
-                                             : (matrix.has_offsets ? multiply_tiles<4, true> : multiply_tiles<4, false>);
+    const auto multiply = matrix.bits == 16 ? multiply_tiles<16, false>
+                          : matrix.bits == 8
+                              ? (matrix.has_offsets ? multiply_tiles<8, true> : multiply_tiles<8, false>)
+                              : (matrix.has_offsets ? multiply_tiles<4, true> : multiply_tiles<4, false>);
     multiply(product, first_row, end_row, tiles);
 }
 

@@ -9,7 +9,8 @@ namespace {
 template <class Visit>
 INLINE void each_vector_of_chunk(const float* chunk, int count, float filler, Visit visit) {
     if (count >= kChunkLogits) {
-        UNROLL for (int i = 0; i < kChunkLogits; i += kLanes) visit(load(chunk + i));
+        UNROLL for (int i = 0; i < kChunkLogits; i += kLanes)
+            visit(load(chunk + i));
     } else {
         for (int i = 0; i < count; i += kLanes) visit(load_some(chunk + i, count - i, filler));
     }

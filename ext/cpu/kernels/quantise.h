@@ -28,7 +28,8 @@ INLINE float sum_of_squares(const float* values, int count) {
     Floats even{}, odd{};
     const auto add = [](Floats x, Floats& sum) { sum = fma(x, x, sum); };
     int i = 0;
-    for (; i + 2 * kLanes <= count; i += 2 * kLanes) add(load(values + i), even), add(load(values + i + kLanes), odd);
+    for (; i + 2 * kLanes <= count; i += 2 * kLanes)
+        add(load(values + i), even), add(load(values + i + kLanes), odd);
     for (; i < count; i += kLanes) add(load_some(values + i, count - i, 0), even);
     return sum_lanes(even + odd)[0];
 }
@@ -47,7 +48,8 @@ INLINE void write_codes(const float* values, int count, float scale, void* codes
     }
 }
 
-INLINE void write_shorts(const float* values, int count, float scale, void* codes, size_t pitch = kLineBytes) {
+INLINE void write_shorts(const float* values, int count, float scale, void* codes,
+                         size_t pitch = kLineBytes) {
     write_codes<int16_t>(values, count, scale, codes, pitch, [](Ints) {});
 }
 
@@ -72,14 +74,16 @@ INLINE float scale_for_bytes(const float* values, int count) {
     return usable(largest(values, count, size) * (1.0f / 127));
 }
 
-void quantise_row(const float* source, const Prologue& prologue, const Matrix& matrix, const Activations& into,
-                  int row, int first, int end, float* values) {
+void quantise_row(const float* source, const Prologue& prologue, const Matrix& matrix,
+                  const Activations& into, int row, int first, int end, float* values) {
     const int width = prologue.width;
     const float* weights = prologue.norm_weight;
     // The norm's divisor goes into the scales, so that nothing waits for it.
-    const float unit = weights ? 1 / __builtin_sqrtf(sum_of_squares(source, width) / width + prologue.norm_epsilon) : 1;
+    const float unit =
+        weights ? 1 / __builtin_sqrtf(sum_of_squares(source, width) / width + prologue.norm_epsilon) : 1;
     if (const int32_t* order = prologue.permutation) {
-        for (int i = first; i < lesser(end, width); ++i) values[i] = source[order[i]] * (weights ? weights[order[i]] : 1);
+        for (int i = first; i < lesser(end, width); ++i)
+            values[i] = source[order[i]] * (weights ? weights[order[i]] : 1);
         source = values, weights = nullptr;
     }
     copy_blocks<kBlockInputs>(source + first, weights ? weights + first : nullptr, lesser(end, width) - first,
@@ -121,7 +125,9 @@ struct Grid {
         return (min(max(level, splat(float(-half))), splat(float(half - 1))) + kRounder) - kRounder;
     }
 
-    INLINE Grid storable() const { return {as_half(scale < 0x1p-24f ? 0x1p-24f : scale), as_half(offset), half}; }
+    INLINE Grid storable() const {
+        return {as_half(scale < 0x1p-24f ? 0x1p-24f : scale), as_half(offset), half};
+    }
 
     INLINE float error(const float* values, int count) const {
         Floats squares{};
@@ -179,10 +185,12 @@ Grid fit_grid(const float* values, int count, int bits, bool with_offset) {
 }
 
 void quantise_weights(float* values, const Matrix& format, void* codes, float* scales, float* offsets) {
-    if (format.rotated) copy_blocks<kBlockInputs>(values, nullptr, format.inputs, true, values, format.inputs);
+    if (format.rotated)
+        copy_blocks<kBlockInputs>(values, nullptr, format.inputs, true, values, format.inputs);
     for (int start = 0, group = 0; start < format.inputs; start += format.group, ++group) {
         if (format.bits == 16) {
-            scales[group] = quantise_shorts(values + start, format.group, static_cast<int16_t*>(codes) + start);
+            scales[group] =
+                quantise_shorts(values + start, format.group, static_cast<int16_t*>(codes) + start);
             continue;
         }
         const Grid grid = fit_grid(values + start, format.group, format.bits, format.has_offsets);

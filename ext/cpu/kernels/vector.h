@@ -66,11 +66,13 @@ INLINE Floats load_some(const float* from, int count, float filler) {
 template <bool Rough = false>
 INLINE Floats exp2(Floats x) {
     return exp2_from_fraction(max(splat(-100.0f), x), [](Floats fraction) {
-        constexpr float kFine[] = {1.86713102e-03f, 9.01702829e-03f, 5.57999146e-02f, 2.40164450e-01f, 6.93151312e-01f, 1};
+        constexpr float kFine[] = {1.86713102e-03f, 9.01702829e-03f, 5.57999146e-02f,
+                                   2.40164450e-01f, 6.93151312e-01f, 1};
         constexpr float kRough[] = {7.70671024e-02f, 2.27644925e-01f, 6.95116802e-01f, 1};
         const float* terms = Rough ? kRough : kFine;
         Floats power = splat(terms[0]);
-        UNROLL for (int i = 1; i < (Rough ? 4 : 6); ++i) power = fma(power, fraction, splat(terms[i]));
+        UNROLL for (int i = 1; i < (Rough ? 4 : 6); ++i)
+            power = fma(power, fraction, splat(terms[i]));
         return power;
     });
 }
@@ -90,7 +92,8 @@ INLINE Floats hadamard_lanes(Floats x) {
 // products, and is its own inverse.
 template <int Vectors>
 INLINE void hadamard(Floats (&x)[Vectors]) {
-    UNROLL for (int v = 0; v < Vectors; ++v) x[v] = hadamard_lanes(x[v]);
+    UNROLL for (int v = 0; v < Vectors; ++v)
+        x[v] = hadamard_lanes(x[v]);
     UNROLL for (int distance = 1; distance < Vectors; distance *= 2) {
         UNROLL for (int v = 0; v < Vectors; ++v) {
             if (v & distance) continue;
@@ -99,24 +102,30 @@ INLINE void hadamard(Floats (&x)[Vectors]) {
             x[v + distance] = a - b;
         }
     }
-    UNROLL for (int v = 0; v < Vectors; ++v) x[v] *= 1 / __builtin_sqrtf(Vectors * kLanes);
+    UNROLL for (int v = 0; v < Vectors; ++v)
+        x[v] *= 1 / __builtin_sqrtf(Vectors * kLanes);
 }
 
 // Copies `count` floats, times `factors` if there are any, into `padded` floats, a block of Size at a time.
 template <int Size>
-INLINE void copy_blocks(const float* from, const float* factors, int count, bool rotate, float* to, int padded) {
+INLINE void copy_blocks(const float* from, const float* factors, int count, bool rotate, float* to,
+                        int padded) {
     constexpr int kVectors = Size / kLanes;
     const auto copy = [&](int first, auto read) {
         Floats x[kVectors];
-        UNROLL for (int v = 0; v < kVectors; ++v) x[v] = read(from, first + v * kLanes);
+        UNROLL for (int v = 0; v < kVectors; ++v)
+            x[v] = read(from, first + v * kLanes);
         if (factors) {
-            UNROLL for (int v = 0; v < kVectors; ++v) x[v] *= read(factors, first + v * kLanes);
+            UNROLL for (int v = 0; v < kVectors; ++v)
+                x[v] *= read(factors, first + v * kLanes);
         }
         if (rotate) hadamard(x);
-        UNROLL for (int v = 0; v < kVectors; ++v) store(to + first + v * kLanes, x[v]);
+        UNROLL for (int v = 0; v < kVectors; ++v)
+            store(to + first + v * kLanes, x[v]);
     };
     int first = 0;
-    for (; first + Size <= count; first += Size) copy(first, [](const float* values, int i) { return load(values + i); });
+    for (; first + Size <= count; first += Size)
+        copy(first, [](const float* values, int i) { return load(values + i); });
     for (; first < padded; first += Size)
         copy(first, [&](const float* values, int i) { return load_some(values + i, count - i, 0); });
 }
