@@ -64,7 +64,7 @@ def drafts(model: str, weights: str, _: int) -> Lines:
         ]
         (off, python_off), (auto, python_auto) = in_step(engines, [requests, requests])
         yield (
-            f"{name}, {at_once} at once, temperature {temperature}: drafts take {auto / off:.3f} of the time; "
+            f"{name}, {at_once} at once, temperature {temperature}: drafts take {auto / off:.3f}x the time; "
             f"Python's share is {python_off / off:.1%} without and {python_auto / auto:.1%} with them"
         )
 
