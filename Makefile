@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The build looks for CMake and Ninja on the path.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE_SOURCES := CMakeLists.txt $(shell find ext prompts -type f)
 
 .PHONY: run test test-slow lint bench install
@@ -26,7 +28,7 @@ install: .venv/built
 
 .venv/tools:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 scikit-build-core pybind11
+	$(BIN)/pip install --quiet torch==2.13.0 scikit-build-core pybind11 cmake ninja
 	touch $@
 
 # The build folder is kept, so only what changed is compiled again.

@@ -19,12 +19,12 @@ from treadle.checkpoint import Checkpoint
 from treadle.decoding.generator import Generator
 from treadle.decoding.job import Job, located
 from treadle.decoding.text import Pieces
-from treadle.errors import OptionError, RequestError, TreadleError
-from treadle.events import Event, Finished, Generated, OnLoading, Provenance, Queued, Ready, Result
+from treadle.errors import OptionError, RequestError, TreadleError, explained
+from treadle.events import Event, Finished, Generated, Loading, OnLoading, Provenance, Queued, Ready, Result
 from treadle.models import build_program, check_supported
 from treadle.options import DEFAULT_MODEL, Options
 from treadle.preparation import Preparer
-from treadle.request import Request, Unreadable
+from treadle.request import Request, Unreadable, job_id
 from treadle.scheduling.pages import Sequence
 
 
@@ -43,6 +43,7 @@ class Engine:
         self._checkpoint = checkpoint = Checkpoint.open(fspath(model), on_loading)
         check_supported(checkpoint)
         tensors = checkpoint.tensors()
+        on_loading(Loading("load", 0, sum(map(tensors.nbytes, tensors.shapes))))
         program = build_program(checkpoint, tensors)
         pages, threads = count_pages(program, chosen), chosen.threads or host.usable_threads()
         backend = load_backend(program, tensors, chosen, pages=pages, threads=threads, on_loading=on_loading)
@@ -225,7 +226,7 @@ class Engine:
         self, number: int, request: Request | Unreadable, released: float, error: RequestError
     ) -> Result:
         return Result(
-            id=str(number if request.id is None else request.id),
+            id=job_id(request, number),
             finish_reason="error",
             error=located(str(error), request.origin),
             released_at=released + self._generator.unix_offset,
@@ -238,6 +239,6 @@ def _checked(options: dict[str, Any]) -> Options:
     try:
         checked = msgspec.convert(options, Options)
     except msgspec.ValidationError as error:
-        raise OptionError(str(error).replace("`$.", "`")) from None
+        raise OptionError(explained(error)) from None
     check_options(checked)
     return checked

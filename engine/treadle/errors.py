@@ -1,5 +1,7 @@
 """Failures that are the input's fault. Each message is complete enough to show as it is."""
 
+import msgspec
+
 
 class TreadleError(Exception):
     pass
@@ -15,3 +17,8 @@ class OptionError(TreadleError):
 
 class RequestError(TreadleError):
     """One request cannot run. The others are not affected."""
+
+
+def explained(error: msgspec.ValidationError) -> str:
+    """Names a field as users write it, not as a JSON path."""
+    return str(error).replace("`$.", "`")

@@ -137,7 +137,7 @@ class Stepped(Struct, frozen=True):
 
 
 class Failed(Struct, frozen=True):
-    """The source has stopped for good. Jobs that the engine had taken have finished with an error."""
+    """The source has stopped for good. Jobs that have not finished by now never will."""
 
     message: str
     bad_input: bool  # a model or option that the user can correct, not a fault in Treadle

@@ -11,11 +11,10 @@ from msgspec.structs import asdict, replace
 
 from treadle.checkpoint import Checkpoint
 from treadle.errors import RequestError
-from treadle.request import Request, Sampling
+from treadle.request import PROMPT_FIELDS, Request, Sampling, with_system
 
 DEFAULT_SAMPLING = Sampling(temperature=0.8, top_k=50, top_p=0.8, min_p=0.0, repetition_penalty=1.0)
 DERIVED_SEEDS = 2**53  # every JSON reader keeps integers below this exactly
-PROMPT_FIELDS = ("prompt", "messages", "token_ids")
 
 
 class Prepared(Struct, frozen=True):
@@ -114,7 +113,8 @@ class Preparer:
         if "" in stop:
             raise RequestError("a `stop` string is empty")
         self._check_ids([token for token in stop if isinstance(token, int)], "`stop` token")
-        return stop
+        # A special token has no text in an answer, so only its id can stop one.
+        return tuple(self._tokenizer.special_ids.get(each, each) if isinstance(each, str) else each for each in stop)
 
     def _check_ids(self, ids: list[int], kind: str) -> None:
         if ids and (highest := max(ids)) >= self._vocabulary:
@@ -133,7 +133,7 @@ def _validated(request: Request) -> Request:
     try:
         fields = msgspec.to_builtins(request.to_fields(), builtin_types=(bytes, bytearray), enc_hook=_plain)
         plain = Request.from_fields(fields, request.origin)
-        msgspec.json.encode(fields)  # what cannot be written to a result is refused now
+        msgspec.json.encode(fields, order="sorted")  # what cannot be written to a result is refused now
     except UnicodeEncodeError as error:
         surrogate = ord(error.object[error.start])
         raise RequestError(
@@ -177,16 +177,14 @@ def _overridden(base: Sampling, changes: Sampling) -> Sampling:
     return replace(base, **{name: value for name, value in asdict(changes).items() if value is not None})
 
 
-def _conversation(request: Request) -> list[dict[str, Any]]:
+def _conversation(request: Request) -> list[Mapping[str, Any]]:
     if request.messages is None:
         messages = [{"role": "user", "content": request.prompt}]
     else:
         messages = [_message(message, f"`messages[{i}]`") for i, message in enumerate(request.messages)]
         if not any(message.get("content") or message.get("tool_calls") for message in messages):
             raise RequestError("every one of `messages` is empty")
-    if request.system is not None and all(message["role"] != "system" for message in messages):
-        messages.insert(0, {"role": "system", "content": request.system})
-    return messages
+    return with_system(messages, request.system)
 
 
 def _message(given: Mapping[str, Any], where: str) -> dict[str, Any]:

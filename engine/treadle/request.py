@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta, Struct
 
-from treadle.errors import RequestError
+from treadle.errors import RequestError, explained
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
@@ -52,7 +52,7 @@ class Request(Struct, frozen=True, kw_only=True):
             request = msgspec.convert(controls, cls, strict=False)
             checked = msgspec.convert(sampling, Sampling, strict=False)
         except msgspec.ValidationError as error:
-            raise RequestError(str(error).replace("`$.", "`")) from None
+            raise RequestError(explained(error)) from None
         return msgspec.structs.replace(request, sampling=checked, meta=meta, origin=origin)
 
     def to_fields(self) -> dict[str, Any]:
@@ -71,6 +71,17 @@ class Unreadable(Struct, frozen=True, kw_only=True):
     origin: str | None = None
 
 
+def job_id(request: Request | Unreadable, number: int) -> str:
+    return str(number if request.id is None else request.id)
+
+
+def with_system(messages: Sequence[Mapping[str, Any]], system: str | None) -> list[Mapping[str, Any]]:
+    if system is None or any(message.get("role") == "system" for message in messages):
+        return list(messages)
+    return [{"role": "system", "content": system}, *messages]
+
+
+PROMPT_FIELDS = ("prompt", "messages", "token_ids")
 REQUEST_FIELDS = tuple(
     name for name in Request.__struct_fields__ if name not in {"sampling", "meta", "origin"}
 )

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 # Tokenising a long queue happens between steps, so that it never holds up the running jobs for long.
 SUBMISSIONS_PER_STEP = 128
 # A stalled download cannot be interrupted; the thread is a daemon, so it does not keep the process alive.
-CLOSE_WAIT_WHILE_LOADING_S = 1.0
+# Native code must be waited for, since the process would abort if it ended inside a call.
+CLOSE_WAIT_WHILE_DOWNLOADING_S = 1.0
 
 
 class _ClosedError(Exception):
@@ -39,7 +40,7 @@ class Worker:
         self._submitted = 0
         self._cancels: set[int] = set()
         self._closing = False
-        self._loaded = False
+        self._native = False  # whether the thread has reached native code
         self._news = threading.Condition()
         self._events: list[Event] = []
         self._thread = threading.Thread(target=self._run, args=(model, options), name="engine", daemon=True)
@@ -68,7 +69,7 @@ class Worker:
         with self._commands:
             self._closing = True
             self._commands.notify()
-        self._thread.join(None if self._loaded else CLOSE_WAIT_WHILE_LOADING_S)
+        self._thread.join(None if self._native else CLOSE_WAIT_WHILE_DOWNLOADING_S)
 
     def _run(self, model: str, options: Options) -> None:
         try:
@@ -76,21 +77,20 @@ class Worker:
             from treadle.engine import Engine
 
             with Engine(model, on_loading=self._report_loading, **msgspec.structs.asdict(options)) as engine:
-                self._loaded = True
                 self._publish([engine.ready])
                 self._serve(engine)
         except _ClosedError:
             pass
         except TreadleError as error:
             self._publish([Failed(str(error), bad_input=True)])
-        except Exception as error:
+        except BaseException as error:  # a panic in the tokenizer is no Exception
             self._publish([Failed(f"{type(error).__name__}: {error}", bad_input=False)])
 
     def _serve(self, engine: "Engine") -> None:
         while self._obey(engine):
             try:
                 events = engine.step()
-            except Exception:
+            except BaseException:
                 self._deliver(engine.step())  # a failed step leaves an error result for every job
                 raise
             self._deliver(events)
@@ -114,13 +114,17 @@ class Worker:
         return not self._closing
 
     def _deliver(self, events: list[Event]) -> None:
-        if self._on_result:
+        shown = 0
+        try:
             for event in events:
-                if type(event) is Finished:
+                if type(event) is Finished and self._on_result:
                     self._on_result(event.result)
-        self._publish(events)
+                shown += 1
+        finally:
+            self._publish(events[:shown])  # a job whose result was lost must not show as finished
 
     def _report_loading(self, progress: Loading) -> None:
+        self._native = progress.stage == "load"
         if self._closing:
             raise _ClosedError
         self._publish([progress])

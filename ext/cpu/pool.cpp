@@ -21,10 +21,18 @@ void relax() {
 }  // namespace
 
 Pool::Pool(int threads) : shares_(threads) {
-    for (int thread = 1; thread < threads; ++thread) threads_.emplace_back([this, thread] { serve(thread); });
+    try {
+        for (int thread = 1; thread < threads; ++thread)
+            threads_.emplace_back([this, thread] { serve(thread); });
+    } catch (...) {
+        stop();
+        throw;
+    }
 }
 
-Pool::~Pool() {
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
     stopping_ = true;
     wake_sleepers();
     for (std::thread& thread : threads_) thread.join();

@@ -61,6 +61,7 @@ private:
         Call call = nullptr;
     };
 
+    void stop();
     void finish();
     void work(int thread);
     void serve(int thread);

@@ -47,6 +47,8 @@ def test_this_processor_under_the_address_and_undefined_behaviour_sanitizers(her
 def test_the_threads_under_the_thread_sanitizer(here, tmp_path):
     # The sanitizer cannot start where address randomisation is wide.
     launcher = ["setarch", platform.machine(), "-R"]
+    if subprocess.run([*launcher, "true"]).returncode:
+        pytest.skip("this container does not let address randomisation be turned off")
     assert_close(build_and_run(tmp_path, "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=thread", launcher=launcher), here)
 
 

@@ -17,7 +17,7 @@ from treadle.events import (
     Stepped,
     Waiting,
 )
-from treadle.request import Request, Unreadable
+from treadle.request import Request, Unreadable, job_id
 from treadle.runs.report import ratio
 from treadle_tui.job import Job
 from treadle_tui.pace import Pace, expected_tokens
@@ -52,7 +52,7 @@ class Board:
         self._output_left = 0
 
     def add(self, number: int, request: Request | Unreadable) -> None:
-        self.jobs[number] = Job(number, str(number) if request.id is None else request.id, request)
+        self.jobs[number] = Job(number, job_id(request, number), request)
         self.stages["waiting"] += 1
         self.longest_id = max(self.longest_id, len(request.id or ""))
 

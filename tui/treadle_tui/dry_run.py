@@ -7,7 +7,7 @@ import msgspec
 from treadle.checkpoint import Checkpoint
 from treadle.errors import RequestError
 from treadle.preparation import Preparer
-from treadle.request import Request, Unreadable
+from treadle.request import Request, Unreadable, job_id
 from treadle_tui import terminal
 from treadle_tui.plan import Plan
 from treadle_tui.session import ExitStatus
@@ -20,7 +20,7 @@ def print_prompts(plan: Plan) -> ExitStatus:
     preparer = Preparer(checkpoint, seed=plan.options.seed, cache_tokens=plan.options.cache_tokens)
     status = ExitStatus.FINISHED
     for number, request in enumerate(plan.requests, 1):
-        line: dict[str, Any] = {"id": str(number) if request.id is None else request.id}
+        line: dict[str, Any] = {"id": job_id(request, number)}
         try:
             line |= _rendered(request, preparer, checkpoint)
         except RequestError as error:

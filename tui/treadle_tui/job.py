@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from treadle.events import Result
-from treadle.request import Request, Unreadable
+from treadle.request import Request, Unreadable, with_system
 from treadle.runs.report import ratio
 
 
@@ -72,10 +72,7 @@ class Job(Struct, gc=False):
         if request.raw and request.prompt is not None:
             return [("", request.prompt)]
         messages = request.messages or [{"role": "user", "content": request.prompt or ""}]
-        turns = [(str(message.get("role", "")), _content(message)) for message in messages]
-        if request.system and turns[0][0] != "system":
-            turns.insert(0, ("system", request.system))
-        return turns
+        return [(str(each.get("role", "")), _content(each)) for each in with_system(messages, request.system)]
 
 
 def _content(message: Mapping[str, Any]) -> str:

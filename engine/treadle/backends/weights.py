@@ -87,8 +87,8 @@ class PackedWeights:
                 if not np.isfinite(quantised.scales).all():
                     raise CheckpointError(f"{' or '.join(op.weights)} has values that are not finite")
                 pack(quantised, outputs[first : first + stride])
-            done += placed.matrix.nbytes
-            on_loading(Loading("load", done, self.nbytes))
+                done += outputs[first : first + stride].nbytes
+                on_loading(Loading("load", done, self.nbytes))
         return packed
 
 

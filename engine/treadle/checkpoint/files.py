@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from treadle.errors import CheckpointError
+from treadle.errors import CheckpointError, explained
 
 T = TypeVar("T")
 
@@ -46,4 +46,4 @@ def checked(content: object, kind: type[T], source: object) -> T:
     try:
         return msgspec.convert(content, kind)
     except msgspec.ValidationError as error:
-        raise CheckpointError(f"{source}: {str(error).replace('`$.', '`')}") from None
+        raise CheckpointError(f"{source}: {explained(error)}") from None

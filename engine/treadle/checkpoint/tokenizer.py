@@ -52,6 +52,11 @@ class Tokenizer:
         return highest + 1
 
     @cached_property
+    def special_ids(self) -> dict[str, int]:
+        added = self._backend.get_added_tokens_decoder()
+        return {token.content: token_id for token_id, token in added.items() if token.special}
+
+    @cached_property
     def longest_token(self) -> int:
         """No token stands for more characters than this."""
         return max(map(len, self._backend.get_vocab()), default=0)

@@ -6,7 +6,7 @@ from treadle import _cpu
 from treadle.decoding.drafts import Guesser
 from treadle.decoding.text import Pieces, TextStream
 from treadle.events import FinishReason, Provenance, Result
-from treadle.request import Request
+from treadle.request import Request, job_id
 from treadle.scheduling.pages import Sequence
 
 SAMPLER_FAILURES = {
@@ -30,7 +30,7 @@ class Job:
         """`request` is resolved, and `sequence` holds its prompt."""
         self.sequence = sequence
         self.request = request
-        self.id = str(sequence.job) if request.id is None else request.id
+        self.id = job_id(request, sequence.job)
         self.prompt_tokens = len(sequence.tokens)
         self.new_tokens = self.cached_tokens = self.preemptions = 0
         self.draft_tokens = self.accepted_draft_tokens = self.draft_steps = 0

@@ -6,10 +6,9 @@ from typing import Any
 import msgspec
 
 from treadle.errors import RequestError
-from treadle.request import FIELDS, Request, Unreadable
+from treadle.request import FIELDS, PROMPT_FIELDS, Request, Unreadable
 
 MAX_NESTING = 64
-CONTENT_FIELDS = ("prompt", "messages", "token_ids")
 
 
 def parse_json(text: str) -> Any:
@@ -47,7 +46,7 @@ def request_from_record(
     if _ends_with_answer(fields.get("messages")):
         fields["messages"] = fields["messages"][:-1]
     try:
-        if all(fields.get(name) is None for name in CONTENT_FIELDS):
+        if all(fields.get(name) is None for name in PROMPT_FIELDS):
             found = ", ".join(name for name, value in record.items() if value is not None) or "no fields"
             raise RequestError(f"no `prompt`, `messages` or `token_ids`; the record has {found}")
         return Request.from_fields(fields, origin)

@@ -13,7 +13,7 @@ from textual.containers import Container
 from textual.content import Content
 
 from treadle.request import Request
-from treadle.runs.records import CONTENT_FIELDS
+from treadle.request import PROMPT_FIELDS
 from treadle_tui.board import Board
 from treadle_tui.dashboard.canvas import Canvas
 from treadle_tui.dashboard.drawing import Line, fit, head, wrap
@@ -148,7 +148,7 @@ def _facts(job: Job, reason: str, ink: Palette) -> Iterator[Paragraph]:
 def _settings(request: Request) -> dict[str, Any]:
     """The sampling settings, and whatever else is switched on."""
     sampling = msgspec.structs.asdict(request.sampling)
-    shown_elsewhere = {"id", "system", "max_new_tokens", *CONTENT_FIELDS, *sampling}
+    shown_elsewhere = {"id", "system", "max_new_tokens", *PROMPT_FIELDS, *sampling}
     others = {name: value for name, value in request.to_fields().items() if name not in shown_elsewhere}
     return {name: value for name, value in sampling.items() if value is not None} | {
         name: value for name, value in others.items() if value or name in {"seed", "add_bos"}
