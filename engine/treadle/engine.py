@@ -45,7 +45,7 @@ class Engine:
         tensors = checkpoint.tensors()
         on_loading(Loading("load", 0, sum(map(tensors.nbytes, tensors.shapes))))
         program = build_program(checkpoint, tensors)
-        pages, threads = count_pages(program, chosen), chosen.threads or host.usable_threads()
+        pages, threads = count_pages([(program, tensors)], chosen), chosen.threads or host.usable_threads()
         backend = load_backend(program, tensors, chosen, pages=pages, threads=threads, on_loading=on_loading)
         provenance = Provenance(
             model=checkpoint.name,
@@ -55,6 +55,7 @@ class Engine:
             backend=backend.name,
             instruction_set=backend.instruction_set,
             version=version("treadle"),
+            replayable=chosen.backend == "native" and chosen.prefill == "exact",
         )
         self._loaded: Generator | None = Generator(backend, provenance, pages, chosen)
         self._preparer = Preparer(

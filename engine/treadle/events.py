@@ -11,7 +11,9 @@ from msgspec import Struct
 
 from treadle.request import Request, Unreadable
 
-FinishReason = Literal["stop_token", "stop_string", "length", "cancelled", "error"]
+FinishReason = Literal[
+    "stop_token", "stop_string", "length", "grammar", "loop", "callback", "cancelled", "error"
+]
 
 
 class Provenance(Struct, frozen=True):
@@ -21,9 +23,10 @@ class Provenance(Struct, frozen=True):
     checkpoint: str  # a hash of the checkpoint's content
     weights: str
     kv: str
-    backend: str  # "cpu" or "reference"
+    backend: str  # "cpu", "cuda" or "reference"
     instruction_set: str
     version: str
+    replayable: bool = True
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -51,6 +54,8 @@ class Result(Struct, frozen=True, kw_only=True):
     decode_s: float = 0.0  # the first token to the last
     itl_ms: list[float] = []  # gaps between tokens; 0 between those of one step
     logprobs: list[float] | None = None  # one a token, from the model's own distribution
+    top_logprobs: list[list[tuple[int, float]]] | None = None  # for each token, the likeliest first
+    prompt_logprobs: list[float | None] | None = None  # the first token has none
     meta: Mapping[str, Any] = {}
     request: dict[str, Any] = {}  # flat fields, every value resolved
     engine: Provenance
@@ -93,6 +98,7 @@ class Waiting(Struct, frozen=True):
     job: int
     reason: str
     preempted: bool = False  # it was running until now
+    paused: bool = False  # until `resume`, which gives another `Waiting`
 
 
 class Prefilled(Struct, frozen=True):
@@ -122,6 +128,13 @@ class Finished(Struct, frozen=True):
     time: float
 
 
+class Gpu(Struct, frozen=True):
+    name: str
+    used_bytes: int
+    total_bytes: int
+    load: float  # the share of recent time that it was working, from 0 to 1
+
+
 class Stepped(Struct, frozen=True):
     """Closes the events of one step."""
 
@@ -134,6 +147,7 @@ class Stepped(Struct, frozen=True):
     queue_reason: str
     compute_s: float  # inside the backend
     time: float
+    gpus: tuple[Gpu, ...] = ()
 
 
 class Failed(Struct, frozen=True):
@@ -150,9 +164,19 @@ OnLoading = Callable[[Loading], None]
 class Source(Protocol):
     """Takes requests and yields events, from any thread. It never waits for its reader."""
 
-    def submit(self, request: Request | Unreadable) -> int: ...
+    def submit(self, request: Request | Unreadable) -> int:
+        """Returns the job's number. Each of `request.samples()` is a job, and they are numbered in a row."""
+        ...
 
     def cancel(self, job: int) -> None: ...
+
+    def pause(self, job: int) -> None: ...
+
+    def resume(self, job: int) -> None: ...
+
+    def clear_cache(self) -> None:
+        """Forgets the prefixes that no job holds, before any job that is submitted later starts."""
+        ...
 
     def poll(self, timeout: float = 0.0) -> list[Event]:
         """The events since the last call, in order. Waits up to `timeout` seconds if there are none."""

@@ -8,7 +8,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 WeightFormat = Literal["stored", "q8", "q4"]
 CacheFormat = Literal["f16", "q8", "q6", "q4"]
-Device = Literal["auto", "cpu"]
+Device = Literal["auto", "cpu", "cuda"]
+PrefillMode = Literal["exact", "fast"]
 BackendName = Literal["native", "reference"]
 DraftMode = Literal["auto", "off"]
 
@@ -20,6 +21,8 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     kv: CacheFormat | None = None
     device: Device = "auto"
     backend: BackendName = "native"
+    prefill: PrefillMode = "exact"
+    gpu_split: tuple[Annotated[float, Meta(ge=0)], ...] | None = None  # gigabytes for each GPU
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     max_batch: Annotated[int, Meta(ge=1)] = 64
     cache_tokens: Annotated[int, Meta(ge=1)] | None = None

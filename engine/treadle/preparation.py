@@ -30,7 +30,7 @@ class Preparer:
         self._vocabulary = min(checkpoint.tokenizer.size, checkpoint.config["vocab_size"])
         self._sampling = _overridden(DEFAULT_SAMPLING, checkpoint.sampling)
         self._seed = seed
-        self._occurrences: Counter[bytes] = Counter()
+        self._occurrences: Counter[tuple[bytes, int]] = Counter()
         self._capacity, self._limited_by = checkpoint.context_tokens, "the model's context"
         if cache_tokens is not None and cache_tokens < self._capacity:
             self._capacity, self._limited_by = cache_tokens, "the cache"
@@ -38,7 +38,7 @@ class Preparer:
     def prepare(self, request: Request) -> Prepared:
         """Raises `RequestError` for a request that cannot run, which then counts as no occurrence."""
         request = _validated(request)
-        identity = _identity(request)
+        identity = request.identity()
         if request.prompt is not None and self._tokenizer.template is None and not request.raw:
             if request.system:
                 raise RequestError("the model has no chat template, so it takes no `system` message")
@@ -48,8 +48,10 @@ class Preparer:
         max_new_tokens = min(request.max_new_tokens, self._room_after(token_ids))
         self._check_ids(token_ids, "token")
 
-        occurrence = self._occurrences[identity]
-        self._occurrences[identity] += 1
+        occurrence = request.occurrence
+        if occurrence is None:
+            occurrence = self._occurrences[identity, request.choice or 0]
+            self._occurrences[identity, request.choice or 0] += 1
         resolved = replace(
             request,
             stop=stop,
@@ -114,7 +116,9 @@ class Preparer:
             raise RequestError("a `stop` string is empty")
         self._check_ids([token for token in stop if isinstance(token, int)], "`stop` token")
         # A special token has no text in an answer, so only its id can stop one.
-        return tuple(self._tokenizer.special_ids.get(each, each) if isinstance(each, str) else each for each in stop)
+        return tuple(
+            self._tokenizer.special_ids.get(each, each) if isinstance(each, str) else each for each in stop
+        )
 
     def _check_ids(self, ids: list[int], kind: str) -> None:
         if ids and (highest := max(ids)) >= self._vocabulary:
@@ -152,7 +156,7 @@ def _validated(request: Request) -> Request:
         raise RequestError(
             f"`min_new_tokens` ({plain.min_new_tokens}) is above `max_new_tokens` ({plain.max_new_tokens})"
         )
-    return replace(plain, meta=request.meta)
+    return replace(plain, meta=request.meta, number=request.number, occurrence=request.occurrence)
 
 
 def _plain(value: Any) -> Any:
@@ -165,12 +169,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Sequence):
         return list(value)
     raise TypeError(f"it holds a value of type {type(value).__name__}")
-
-
-def _identity(request: Request) -> bytes:
-    """A hash of the id and content. Settings are left out, so that asking for logprobs changes no token."""
-    content = request.prompt, request.messages, request.token_ids, request.system
-    return xxhash.xxh3_128_digest(msgspec.json.encode((request.id or "", content), order="sorted"))
 
 
 def _overridden(base: Sampling, changes: Sampling) -> Sampling:

@@ -4,21 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
 import msgspec
+import xxhash
 from msgspec import Meta, Struct
 
 from treadle.errors import RequestError, explained
+from treadle.sampling import Count
+from treadle.sampling import Sampling as Sampling
 
-Count = Annotated[int, Meta(ge=0, lt=2**31)]
-
-
-class Sampling(Struct, frozen=True, kw_only=True):
-    """How the next token is chosen. None takes the checkpoint's value, or else Treadle's default."""
-
-    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None  # 0 is greedy
-    top_k: Count | None = None  # 0 is off
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
+MOST_SAMPLES = 1024
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -37,9 +30,20 @@ class Request(Struct, frozen=True, kw_only=True):
     stop: str | Sequence[str | Count] = ()  # strings, and token ids
     seed: int | None = None
     logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=1000)] = 0
+    prompt_logprobs: bool = False
+    n: Annotated[int, Meta(ge=1, le=MOST_SAMPLES)] = 1
+    choice: Count | None = None  # which of the `n`; None is all of them
+    negative_prompt: str | None = None
+    guidance_scale: Annotated[float, Meta(ge=-100, le=100)] | None = None
+    num_beams: Annotated[int, Meta(ge=1, le=64)] = 1  # over whole sequences
+    beams: Annotated[int, Meta(ge=1, le=64)] = 1  # looking ahead
     sampling: Sampling = Sampling()
     meta: Mapping[str, Any] = {}  # travels to the result untouched
     origin: str | None = None  # "file:line", for error messages
+    # A run that skips or reorders its jobs gives these, so that ids and derived seeds stay as they were.
+    number: int | None = None  # stands in for the job's number as its default id
+    occurrence: int | None = None  # how many earlier requests had the same `identity`
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any], origin: str | None = None) -> Self:
@@ -55,6 +59,17 @@ class Request(Struct, frozen=True, kw_only=True):
             raise RequestError(explained(error)) from None
         return msgspec.structs.replace(request, sampling=checked, meta=meta, origin=origin)
 
+    def samples(self) -> list[Self]:
+        """One request for each job that this one makes."""
+        if self.choice is not None or type(self.n) is not int or not 1 < self.n <= MOST_SAMPLES:
+            return [self]
+        return [msgspec.structs.replace(self, choice=choice) for choice in range(self.n)]
+
+    def identity(self) -> bytes:
+        """A hash of the id and content. It has no settings, so asking for logprobs changes no token."""
+        content = self.prompt, self.messages, self.token_ids, self.system
+        return xxhash.xxh3_128_digest(msgspec.json.encode((self.id or "", content), order="sorted"))
+
     def to_fields(self) -> dict[str, Any]:
         """The flat fields that are set, as `from_fields` reads them, without `meta`."""
         fields = {name: getattr(self, name) for name in REQUEST_FIELDS}
@@ -69,10 +84,14 @@ class Unreadable(Struct, frozen=True, kw_only=True):
     id: str | None = None
     meta: Mapping[str, Any] = {}
     origin: str | None = None
+    number: int | None = None
+
+    def samples(self) -> list[Self]:
+        return [self]
 
 
 def job_id(request: Request | Unreadable, number: int) -> str:
-    return str(number if request.id is None else request.id)
+    return str(request.number or number if request.id is None else request.id)
 
 
 def with_system(messages: Sequence[Mapping[str, Any]], system: str | None) -> list[Mapping[str, Any]]:
@@ -83,7 +102,9 @@ def with_system(messages: Sequence[Mapping[str, Any]], system: str | None) -> li
 
 PROMPT_FIELDS = ("prompt", "messages", "token_ids")
 REQUEST_FIELDS = tuple(
-    name for name in Request.__struct_fields__ if name not in {"sampling", "meta", "origin"}
+    name
+    for name in Request.__struct_fields__
+    if name not in {"sampling", "meta", "origin", "number", "occurrence"}
 )
 SAMPLING_FIELDS = Sampling.__struct_fields__
 FIELDS = frozenset(REQUEST_FIELDS + SAMPLING_FIELDS)

@@ -10,8 +10,29 @@ from numpy.typing import NDArray
 
 from treadle._cpu import PAGE_TOKENS as PAGE_TOKENS
 from treadle._cpu import Sampler
+from treadle.checkpoint.adapter import Adapter
+from treadle.events import Gpu
 
 Floats = NDArray[np.float32]
+
+
+class Outcome(Struct, gc=False):
+    """What the sampler found at one output row, besides the token."""
+
+    state: float | None  # Mirostat's, once the token is drawn
+    top: list[tuple[int, float]]  # the `top_logprobs` likeliest tokens under the model's own distribution
+    branches: list[tuple[int, float, float]]  # for beams: token, score, and the model's own logprob
+
+
+class Steering(Struct):
+    """The controls that change from step to step. Most spans need none."""
+
+    masks: NDArray[np.int32] | None = None  # [outputs, words]; bit t % 32 of word t // 32 allows token t
+    excluded: Sequence[int] = ()  # at the first output row
+    discarded: int = 0  # tokens dropped from the context, which still count towards a position's draw
+    state: float | None = None  # Mirostat's before the first output row; None at the start
+    guided: bool = False  # the next span is the negative prompt's, and its rows get this span's tokens
+    outcomes: list[Outcome] = []  # set by `Backend.sample`, one for each output row
 
 
 class Span(Struct, gc=False):
@@ -24,6 +45,8 @@ class Span(Struct, gc=False):
     pages: "array[int]"  # position p is in slot p % PAGE_TOKENS of pages[p // PAGE_TOKENS]
     outputs: int  # how many of the last rows give logits
     sampler: Sampler | None
+    steering: Steering | None = None
+    adapter: object | None = None  # from `Backend.bind`
 
 
 class Backend(Protocol):
@@ -31,7 +54,10 @@ class Backend(Protocol):
     instruction_set: str
 
     def sample(self, spans: list[Span]) -> tuple[list[int], list[float]]:
-        """Runs a step. For each output row: the token, or a negative `Sampler` failure, and its logprob."""
+        """Runs a step. For each output row: the token, or a negative `Sampler` failure, and its logprob.
+
+        Where `tokens` already holds a row's next token, that one is scored and nothing is drawn.
+        """
         ...
 
     def logits(self, spans: list[Span]) -> Floats:
@@ -39,3 +65,11 @@ class Backend(Protocol):
         ...
 
     def copy_page(self, source: int, target: int) -> None: ...
+
+    def bind(self, adapter: Adapter) -> object:
+        """The adapter in this executor's layout. Its memory goes with the last reference to it."""
+        ...
+
+    def gpus(self) -> tuple[Gpu, ...]:
+        """Asked after every step, so it must be quick."""
+        ...

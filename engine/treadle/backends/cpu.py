@@ -90,6 +90,9 @@ class CpuBackend:
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source]
 
+    def gpus(self) -> tuple[()]:
+        return ()
+
 
 def _bias(op: Linear, tensors: Tensors) -> Floats:
     stacked = in_panel_order([tensors.read(name) for name in op.biases], gated=op.gated)

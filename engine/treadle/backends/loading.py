@@ -1,5 +1,7 @@
 """Chooses and sizes the executor that the options ask for."""
 
+from collections.abc import Sequence
+
 from treadle.backends import host
 from treadle.backends.batch import PAGE_TOKENS, Backend
 from treadle.backends.cpu import CpuBackend, cache_shape
@@ -20,13 +22,14 @@ def check_options(options: Options) -> None:
         )
 
 
-def count_pages(program: Program, options: Options) -> int:
+def count_pages(models: Sequence[tuple[Program, Tensors]], options: Options) -> int:
+    """The first is the model itself. A draft model may follow, whose cache has the same page numbers."""
     if options.cache_tokens is not None:
         return -(-options.cache_tokens // PAGE_TOKENS)
-    page_bytes = cache_shape(program.attention, options.cache_format).page_bytes
+    page_bytes = sum(cache_shape(each.attention, options.cache_format).page_bytes for each, _ in models)
     if options.backend == "reference":
         page_bytes *= 2
-    wanted = program.context_tokens + options.max_batch * DEFAULT_TOKENS_PER_JOB
+    wanted = models[0][0].context_tokens + options.max_batch * DEFAULT_TOKENS_PER_JOB
     affordable = int(host.usable_memory() * DEFAULT_SHARE_OF_MEMORY) // page_bytes
     return max(1, min(-(-wanted // PAGE_TOKENS), affordable))
 

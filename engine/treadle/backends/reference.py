@@ -1,7 +1,7 @@
 """The Program in plain float32 PyTorch: what each op means, and the check on the native kernels."""
 
 import math
-from typing import assert_never
+from typing import assert_never, cast
 
 import numpy as np
 import torch
@@ -21,7 +21,10 @@ from treadle.backends.program import (
     RotateAndStore,
 )
 from treadle.checkpoint import Tensors
+from treadle.checkpoint.adapter import Adapter
 from treadle.events import Loading, OnLoading
+
+Updates = dict[str, tuple[Tensor, Tensor]]
 
 
 class _Rows:
@@ -29,6 +32,7 @@ class _Rows:
 
     def __init__(self, span: Span, first_row: int):
         self.tokens = [*span.tokens[span.start : span.stop], *span.draft]
+        self.updates = cast(Updates, span.adapter or {})
         self.in_batch = slice(first_row, first_row + len(self.tokens))
         self.outputs = range(self.in_batch.stop - span.outputs, self.in_batch.stop)
         history = torch.arange(span.start + len(self.tokens))
@@ -74,7 +78,7 @@ class ReferenceBackend:
                     tokens = [token for rows in batch for token in rows.tokens]
                     buffers[op.target] = self._weights[op.table][torch.tensor(tokens)]
                 case Linear():
-                    result = self._linear(op, buffers[op.source])
+                    result = self._linear(op, buffers[op.source], batch)
                     buffers[op.target] = buffers[op.target] + result if op.accumulate else result
                 case RotateAndStore():
                     self._rotate_and_store(op.layer, buffers[op.source], batch)
@@ -84,6 +88,9 @@ class ReferenceBackend:
                 case KeepOutputs():
                     kept = torch.tensor([row for rows in batch for row in rows.outputs], dtype=torch.int64)
                     buffers = {name: buffers[name][kept] for name in op.buffers}
+                    first = 0
+                    for rows in batch:
+                        rows.in_batch = slice(first, first := first + len(rows.outputs))
                 case _:
                     assert_never(op)
         return buffers[LOGITS].contiguous().numpy()
@@ -93,12 +100,25 @@ class ReferenceBackend:
             pages = cache.view(-1, PAGE_TOKENS, *cache.shape[1:])
             pages[target] = pages[source]
 
-    def _linear(self, op: Linear, source: Tensor) -> Tensor:
+    def bind(self, adapter: Adapter) -> Updates:
+        return {
+            name: (torch.tensor(each.down), torch.tensor(each.up)) for name, each in adapter.updates.items()
+        }
+
+    def gpus(self) -> tuple[()]:
+        return ()
+
+    def _linear(self, op: Linear, source: Tensor, batch: list[_Rows]) -> Tensor:
         if op.norm:
             source = functional.rms_norm(
                 source, source.shape[1:], self._weights[op.norm.weight], op.norm.epsilon
             )
         parts = [functional.linear(source, self._weights[name]) for name in op.weights]
+        for rows in batch:
+            for part, name in zip(parts, op.weights, strict=True):
+                if name in rows.updates:
+                    down, up = rows.updates[name]
+                    part[rows.in_batch] += source[rows.in_batch] @ down.T @ up.T
         if op.biases:
             parts = [part + self._weights[name] for part, name in zip(parts, op.biases, strict=True)]
         return functional.silu(parts[0]) * parts[1] if op.gated else torch.cat(parts, dim=1)

@@ -95,6 +95,7 @@ class Generator:
                 plan.queue_reason,
                 now - started,
                 now,
+                self.backend.gpus(),
             )
         )
 

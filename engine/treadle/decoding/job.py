@@ -81,6 +81,7 @@ class Job:
         return Result(
             id=self.id,
             occurrence=self._occurrence,
+            choice=request.choice or 0,
             text="".join(self._text),
             prompt_token_ids=tokens[: self.prompt_tokens].tolist(),
             token_ids=tokens[self.prompt_tokens :].tolist(),
@@ -108,7 +109,10 @@ class Job:
         request = self.request
         assert request.seed is not None
         return _cpu.Sampler(
-            **{name: getattr(request.sampling, name) for name in request.sampling.__struct_fields__},
+            **{
+                name: getattr(request.sampling, name)
+                for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+            },
             vocabulary=vocabulary,
             seed=request.seed % 2**64,
             logprobs=request.logprobs,

@@ -12,8 +12,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.content import Content
 
-from treadle.request import Request
-from treadle.request import PROMPT_FIELDS
+from treadle.request import PROMPT_FIELDS, Request
 from treadle_tui.board import Board
 from treadle_tui.dashboard.canvas import Canvas
 from treadle_tui.dashboard.drawing import Line, fit, head, wrap
