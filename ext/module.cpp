@@ -1,96 +1,16 @@
 // treadle._cpu: Python objects to pointers and shapes. engine/treadle/_cpu.pyi describes it.
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <deque>
-
+#include "bindings/sampling.h"
 #include "cpu/ngram.h"
 #include "cpu/runner.h"
 
-namespace py = pybind11;
-using namespace pybind11::literals;
 using namespace treadle;
 
 namespace {
-
-template <class T>
-using Array = py::array_t<T, py::array::c_style>;
-template <class T>
-using MaybeArray = std::optional<Array<T>>;
-
-void require(bool holds, const char* message) {
-    if (!holds) throw py::value_error(message);
-}
-
-// Keeps an array("i") from being resized while the GIL is released.
-class Int32View {
-public:
-    explicit Int32View(py::handle array) {
-        if (PyObject_GetBuffer(array.ptr(), &view_, PyBUF_FORMAT) != 0) throw py::error_already_set();
-    }
-    Int32View(const Int32View&) = delete;
-    ~Int32View() { PyBuffer_Release(&view_); }
-
-    Tokens values() const {
-        require(view_.format[0] == 'i', "expected an array of int32");
-        return {static_cast<const int32_t*>(view_.buf), size_t(view_.len) / sizeof(int32_t)};
-    }
-
-private:
-    Py_buffer view_;
-};
-
-struct Spans {
-    explicit Spans(const py::list& objects) {
-        const auto intern = [](const char* name) { return py::handle(PyUnicode_InternFromString(name)); };
-        static const py::handle kTokens = intern("tokens"), kStart = intern("start"), kStop = intern("stop"),
-                                kDraft = intern("draft"), kPages = intern("pages"),
-                                kOutputs = intern("outputs"), kSampler = intern("sampler");
-        spans.reserve(objects.size());
-        for (py::handle object : objects) {
-            const Tokens tokens = views.emplace_back(object.attr(kTokens)).values();
-            const int start = object.attr(kStart).cast<int>(), stop = object.attr(kStop).cast<int>();
-            require(0 <= start && start < stop && size_t(stop) <= tokens.size(),
-                    "a span lies outside its tokens");
-            spans.push_back({tokens.first(stop), start, object.attr(kDraft).cast<std::vector<int32_t>>(),
-                             views.emplace_back(object.attr(kPages)).values(),
-                             object.attr(kOutputs).cast<int>(),
-                             object.attr(kSampler).cast<const Sampler*>()});
-            require(0 <= spans.back().outputs && spans.back().outputs <= spans.back().rows(),
-                    "a span has too many outputs");
-            outputs += spans.back().outputs;
-        }
-    }
-
-    std::deque<Int32View> views;
-    std::vector<Span> spans;
-    py::ssize_t outputs = 0;
-};
-
-py::tuple to_lists(const std::vector<Choice>& choices) {
-    py::list tokens(choices.size()), logprobs(choices.size());
-    for (size_t i = 0; i < choices.size(); ++i)
-        tokens[i] = choices[i].token, logprobs[i] = choices[i].logprob;
-    return py::make_tuple(tokens, logprobs);
-}
-
-template <class Work>
-auto without_gil(Work work) {
-    py::gil_scoped_release released;
-    return work();
-}
 
 std::vector<std::string> instruction_sets() {
     std::vector<std::string> names;
     for (auto kernels = available_kernels(); *kernels; ++kernels) names.push_back((*kernels)->name);
     return names;
-}
-
-const Kernels& kernels_named(const std::string& name) {
-    for (auto kernels = available_kernels(); *kernels; ++kernels)
-        if (name == (*kernels)->name) return **kernels;
-    throw py::value_error("this processor does not run " + name);
 }
 
 struct Processor {
@@ -161,9 +81,9 @@ public:
 
     py::tuple sample(const py::list& objects) {
         const Spans batch(objects);
-        return to_lists(without_gil([&] {
-            return sample_rows(processor_.kernels, processor_.pool, batch.spans, runner.run(batch.spans),
-                               runner.output_width());
+        return batch.report(without_gil([&] {
+            return sample_rows(processor_.kernels, processor_.pool, batch.spans,
+                               {runner.run(batch.spans), runner.output_width()});
         }));
     }
 
@@ -195,16 +115,6 @@ private:
     std::vector<py::array> arrays_;
 };
 
-py::tuple sample(Array<float> logits, const py::list& objects) {
-    const Spans batch(objects);
-    require(logits.ndim() == 2 && logits.shape(0) == batch.outputs,
-            "there must be a row of logits for each output");
-    const int width = logits.shape(1);
-    Pool pool(1);
-    return to_lists(
-        sample_rows(**available_kernels(), pool, batch.spans, {logits.mutable_data(), size_t(width)}, width));
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
@@ -212,18 +122,11 @@ PYBIND11_MODULE(_cpu, module) {
     module.attr("PANEL_COLUMNS") = kPanelColumns;
     module.attr("BLOCK_INPUTS") = kBlockInputs;
     module.attr("MAX_HEAD_WIDTH") = kMaxHeadWidth;
-    module.attr("NON_FINITE_LOGITS") = kNonFiniteLogits;
-    module.attr("NO_TOKEN_ALLOWED") = kNoTokenAllowed;
     module.def("instruction_sets", instruction_sets);
-    module.def("sample", sample);
+    bind_sampling(module);
     module.def("longest_repeat", [](py::handle tokens, int limit) {
         return longest_repeat(Int32View(tokens).values(), limit);
     });
-
-    py::class_<Sampler>(module, "Sampler")
-        .def(py::init<int, float, int, float, float, float, uint64_t, bool, std::vector<int32_t>, int64_t>(),
-             py::kw_only(), "vocabulary"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
-             "repetition_penalty"_a, "seed"_a, "logprobs"_a, "blocked"_a, "blocked_before"_a);
 
     py::class_<Matrix>(module, "Matrix")
         .def(py::init(&describe_matrix), "outputs"_a, "inputs"_a, "bits"_a, "group"_a, "has_offsets"_a,

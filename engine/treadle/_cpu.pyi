@@ -1,5 +1,5 @@
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,33 +9,43 @@ PAGE_TOKENS: int
 PANEL_COLUMNS: int
 BLOCK_INPUTS: int
 MAX_HEAD_WIDTH: int
+CANDIDATES: int
 NON_FINITE_LOGITS: int
 NO_TOKEN_ALLOWED: int
 
 def instruction_sets() -> list[str]:
     """Those that this processor runs, best first."""
 
-def sample(logits: NDArray[np.float32], spans: list[Any]) -> tuple[list[int], list[float]]:
+def sample(
+    logits: NDArray[np.float32], spans: list[Any], instruction_set: str | None = None
+) -> tuple[list[int], list[float]]:
     """`Backend.sample` for logits computed elsewhere, which it overwrites."""
+
+def sample_candidates(
+    tokens: NDArray[np.int32],
+    logits: NDArray[np.float32],
+    log_totals: NDArray[np.float32],
+    spans: list[Any],
+    fetch: Callable[[list[int]], NDArray[np.float32]],
+) -> tuple[list[int], list[float]]:
+    """`Backend.sample` from the best `CANDIDATES` logits of each row, in order, with ties to the lower token.
+
+    A log total is the row's log-sum-exp over `Sampler.vocabulary`, and is not finite if a logit is not.
+    `fetch` is called at most once, with ascending row numbers, for the whole rows that the candidates cannot
+    decide, which are then overwritten. The result is the same whichever way a row went.
+    """
 
 def longest_repeat(tokens: array[int], limit: int) -> tuple[int, int]:
     """The length of the longest ending that occurred before, and the position that followed it there."""
 
+class TokenSet:
+    def __init__(self, tokens: Sequence[int], vocabulary: int, /) -> None: ...
+
 class Sampler:
-    def __init__(
-        self,
-        *,
-        vocabulary: int,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        min_p: float,
-        repetition_penalty: float,
-        seed: int,
-        logprobs: bool,
-        blocked: Sequence[int],
-        blocked_before: int,
-    ) -> None: ...
+    """Settings are the fields in ext/cpu/sampling/sampler.h. One that is left out, or None, is neutral."""
+
+    vocabulary: int  # logits from here on are padding
+    def __init__(self, *, vocabulary: int, **settings: Any) -> None: ...
 
 class Matrix:
     nbytes: int

@@ -97,24 +97,4 @@ void Batch::share_attention(const std::vector<Group>& groups, int kv_heads, int 
     first_attention_tasks.resize(threads + 1, int(attention_tasks.size()));
 }
 
-std::vector<Choice> sample_rows(const Kernels& kernels, Pool& pool, const std::vector<Span>& spans,
-                                Rows logits, int width) {
-    std::vector<std::pair<const Span*, size_t>> rows;  // with the number of tokens before the one to choose
-    for (const Span& span : spans) {
-        if (span.outputs > 0 && !span.sampler)
-            throw std::invalid_argument("a span with outputs needs a sampler");
-        for (int later = span.outputs - 1; later >= 0; --later)
-            rows.push_back({&span, span.start + span.rows() - later});
-    }
-    std::vector<Choice> choices(rows.size());
-    pool.run(int(rows.size()), [&](int row, int) {
-        const auto [span, position] = rows[row];
-        const Tokens known = span->known.first(std::min(position, span->known.size()));
-        const Tokens drafted = Tokens(span->draft).first(position - known.size());
-        choices[row] = span->sampler->choose(kernels, {logits.data + row * logits.stride, size_t(width)},
-                                             known, drafted);
-    });
-    return choices;
-}
-
 }  // namespace treadle

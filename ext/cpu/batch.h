@@ -4,9 +4,19 @@
 #include <vector>
 
 #include "pool.h"
-#include "sampler.h"
+#include "sampling/sampler.h"
 
 namespace treadle {
+
+// The controls that change from step to step. engine/treadle/backends/batch.py describes them.
+struct Steering {
+    const uint32_t* masks = nullptr;
+    size_t mask_words = 0;  // for each output row
+    std::vector<int32_t> excluded = {};
+    int64_t discarded = 0;
+    std::optional<double> state = {};
+    bool guided = false;
+};
 
 // The rows known[start:], then the draft.
 struct Span {
@@ -16,6 +26,8 @@ struct Span {
     Tokens pages;
     int outputs;
     const Sampler* sampler;
+    std::optional<int32_t> next = {};  // the token after `known`, if that is settled
+    Steering steering = {};
 
     int rows() const { return int(known.size() + draft.size()) - start; }
 };
@@ -57,8 +69,5 @@ private:
     void split_long_span(const Span&, int first_row, int kv_heads, std::vector<Group>&);
     void share_attention(const std::vector<Group>&, int kv_heads, int threads, int64_t pages);
 };
-
-// Chooses a token for each output row of the spans. Overwrites the logits.
-std::vector<Choice> sample_rows(const Kernels&, Pool&, const std::vector<Span>&, Rows logits, int width);
 
 }  // namespace treadle

@@ -104,6 +104,25 @@ struct alignas(64) Query {
     char padding[kLineBytes];  // to an odd number of lines, which spreads queries over the cache sets
 };
 
+// Logits, with the largest of each kChunkLogits. A chunk whose peak is minus infinity is out, whatever it
+// holds.
+struct Chunks {
+    float* logits;
+    float* peaks;
+    int count;
+};
+
+// The logits further than `inner` from the centre, but no further than `outer`, which is finite.
+struct Ring {
+    float centre, inner, outer;
+};
+
+struct Tally {
+    float mass;
+    float moment;  // the sum of mass * (logit - peak)
+    int count;
+};
+
 struct Kernels {
     const char* name;
 
@@ -125,10 +144,17 @@ struct Kernels {
     // Asks for the scattered memory that the two kernels above will touch for one row.
     void (*fetch_row)(const CacheLayer&, int kv_head, const float* source, const float* target, Position);
 
-    // The largest logit of each chunk. False if one is not finite.
-    bool (*chunk_peaks)(const float* logits, int count, float* peaks);
-    // The sum of exp((logit - peak) * sharpness) over each chunk.
-    void (*chunk_masses)(const float* logits, int count, float peak, float sharpness, float* masses);
+    // Sets the peaks. False if a logit is not finite.
+    bool (*chunk_peaks)(Chunks);
+    // The mass of each chunk, where a logit's is exp((logit - peak) * sharpness).
+    void (*chunk_masses)(Chunks, float peak, float sharpness, float* masses);
+    Tally (*tally)(Chunks, Ring, float peak, float sharpness);
+    // Writes the indices of the logits in the ring, in order, and counts them.
+    int (*collect)(Chunks, Ring, int32_t* indices);
+    // Takes out the logits outside the ring, and counts the rest.
+    int (*keep_ring)(Chunks, Ring);
+    // Logit i becomes minus infinity unless bit i % 32 of word i / 32 is set.
+    void (*mask_logits)(float* logits, int count, const uint32_t* mask);
 };
 
 // Those that this processor runs, best first, ending in null.

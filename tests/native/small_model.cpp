@@ -6,6 +6,7 @@
 #include <random>
 
 #include "runner.h"
+#include "sampling/step.h"
 
 using namespace treadle;
 
@@ -86,7 +87,7 @@ void run(const Kernels& kernels, int bits, int key_bits, int value_bits) {
 
     std::vector<int32_t> tokens(kTokens), pages{1, 0};
     for (int32_t& token : tokens) token = model.random() % kVocabulary;
-    const Sampler greedy{kVocabulary, 0, 0, 1, 0, 1, 0, true, {}, 0};
+    const Sampler greedy{.vocabulary = kVocabulary, .logprobs = true, .temperature = 0};
     const auto span = [&](int start, int stop) {
         return std::vector<Span>{{Tokens(tokens).first(stop), start, {}, pages, 1, &greedy}};
     };
@@ -95,7 +96,7 @@ void run(const Kernels& kernels, int bits, int key_bits, int value_bits) {
     Rows single{};
     for (int position = 0; position < kTokens; ++position) single = runner.run(span(position, position + 1));
     const bool replays = std::equal(together.begin(), together.end(), single.data);
-    const Choice choice = sample_rows(kernels, pool, span(kTokens - 1, kTokens), single, kVocabulary)[0];
+    const Choice choice = sample_rows(kernels, pool, span(kTokens - 1, kTokens), {single, kVocabulary})[0];
 
     std::printf("%s %d/%d/%d %d %d %g", kernels.name, bits, key_bits, value_bits, replays, choice.token,
                 choice.logprob);

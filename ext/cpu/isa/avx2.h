@@ -17,6 +17,7 @@ constexpr bool kNibbleSumsAreShort = true;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Ints round_to_ints(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
+INLINE uint32_t lane_bits(Ints truths) { return _mm256_movemask_ps(__m256(truths)); }
 INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
 INLINE __m128i narrow(Ints x) {

@@ -26,6 +26,7 @@ constexpr bool kNibbleSumsAreShort = false;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Ints round_to_ints(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
+INLINE uint32_t lane_bits(Ints truths) { return _mm512_movepi32_mask(__m512i(truths)); }
 INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 INLINE void store_shorts(void* to, Ints x) { store(to, _mm512_cvtepi32_epi16(__m512i(x))); }
 INLINE void store_bytes(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8(__m512i(x))); }

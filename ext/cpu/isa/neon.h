@@ -17,6 +17,7 @@ constexpr bool kNibbleSumsAreShort = false;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
 INLINE Ints round_to_ints(Floats x) { return vcvtnq_s32_f32(x); }
+INLINE uint32_t lane_bits(Ints truths) { return vaddvq_s32(truths & Ints{1, 2, 4, 8}); }
 INLINE Floats load_halves(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
 INLINE void store_shorts(void* to, Ints x) { store(to, vmovn_s32(x)); }
 INLINE void store_bytes(void* to, Ints x) {

@@ -23,6 +23,10 @@ constexpr bool kNibbleSumsAreShort = false;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Ints round_to_ints(Floats x) { return Ints(x + kRounder) - Ints(splat(kRounder)); }
+// A bit for each lane of a comparison.
+INLINE uint32_t lane_bits(Ints truths) {
+    return (truths[0] & 1) | (truths[1] & 2) | (truths[2] & 4) | (truths[3] & 8);
+}
 
 INLINE Floats load_halves(const void* from) {
     const Words bits = __builtin_convertvector(load<Vector<uint16_t, kLanes>>(from), Words);

@@ -16,7 +16,8 @@ namespace treadle {
 
 extern const Kernels TABLE(TREADLE_ISA) = {
     QUOTED(TREADLE_ISA), quantise_weights, quantise_row, multiply_panel, rotate_and_store, attend,
-    fetch_row,           chunk_peaks,      chunk_masses,
+    fetch_row,           chunk_peaks,      chunk_masses, tally,          collect,          keep_ring,
+    mask_logits,
 };
 
 }  // namespace treadle
