@@ -23,7 +23,8 @@ def model_copy(tiny_model, tmp_path):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_weight_cache(tmp_path_factory):
+def private_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TREADLE_CACHE", str(tmp_path_factory.mktemp("treadle-cache")))
+        patch.setenv("TREADLE_DATA", str(tmp_path_factory.mktemp("treadle-data")))
         yield

@@ -2,15 +2,14 @@
 
 import subprocess
 import sys
-from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from msgspec.structs import replace
 
+from stepping import assert_no_page_is_held, drain, results_of
 from tiny_models import edit_json
 from treadle import Engine, OptionError, Request, RequestError, Sampling, TreadleError
-from treadle.decoding import drafts
 from treadle.events import Failed, Finished, Generated, Loading, Prefilled, Queued, Ready, Stepped
 from treadle.options import Options
 from treadle.request import Unreadable
@@ -33,22 +32,6 @@ def engine(tiny_model):
 def real(smol):
     with Engine(smol) as engine:
         yield engine
-
-
-def drain(engine):
-    events = []
-    while engine.busy:
-        events += engine.step()
-    return events
-
-
-def results_of(events):
-    return [event.result for event in events if isinstance(event, Finished)]
-
-
-def assert_no_page_is_held(engine):
-    pool = engine._generator.scheduler.pool
-    assert pool.available == pool.size and not any(pool.holders)
 
 
 def test_a_real_answer_streams_and_ends_by_itself(real):
@@ -82,14 +65,6 @@ def test_a_stop_inside_an_accepted_draft_ends_the_job(real, stop):
         assert result.text == whole.text[: whole.text.index(stop)]
         assert result.finish_reason == ("stop_string" if given == stop else "stop_token")
         assert result.token_ids == whole.token_ids[: result.new_tokens]
-
-
-def test_drafts_are_declined_when_a_row_costs_as_much_as_a_token():
-    guesser = drafts.Guesser(array("i", [1, 2, 3, 4, 9, 1, 2, 3]))
-    cost = drafts.StepCost(one_row_s=4e-3, arithmetic_row_s=3e-4)
-    alone = drafts.choose_drafts([(guesser, 8)], cost, decoding=1, rows=1, budget=99)
-    assert guesser.draft(alone[guesser])[:2] == [4, 9]
-    assert drafts.choose_drafts([(guesser, 8)], cost, decoding=40, rows=40, budget=99) == {}
 
 
 def test_every_eos_id_ends_a_job(engine, model_copy):

@@ -2,14 +2,17 @@ import json
 import time
 from array import array
 
+import msgspec
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 from tiny_models import edit_json, write_sentencepiece_tokenizer
 from treadle import Request, RequestError, Sampling
 from treadle.checkpoint import Checkpoint
 from treadle.preparation import Preparer
+from treadle.sampling import DEFAULT_SAMPLING
 
 USER = {"role": "user", "content": "Why is the sky blue?"}
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -116,7 +119,7 @@ def test_token_ids_of_any_sequence_type_become_plain_ints(prepare, ids):
 def test_sampling_comes_from_the_request_then_the_checkpoint_then_the_defaults(model_copy):
     edit_json(model_copy / "generation_config.json", temperature=0.6, top_k=20)
     resolved = prepare_for(model_copy)(Request(prompt="Hi", sampling=Sampling(temperature=0))).request
-    assert resolved.sampling == Sampling(temperature=0, top_k=20, top_p=0.8, min_p=0, repetition_penalty=1)
+    assert resolved.sampling == replace(DEFAULT_SAMPLING, temperature=0, top_k=20)
 
 
 def test_id_meta_and_origin_are_kept(prepare):
@@ -190,7 +193,8 @@ def test_a_given_seed_is_kept(prepare, seed):
 def test_a_recorded_request_prepares_to_the_same_job(checkpoint, prepare, fields):
     first = prepare(Request(**fields))
     record = json.loads(json.dumps(first.request.to_fields()))
-    assert Preparer(checkpoint, seed=99).prepare(Request.from_fields(record)) == first
+    again = Preparer(checkpoint, seed=99).prepare(Request.from_fields(record))
+    assert msgspec.json.encode(again) == msgspec.json.encode(first)
 
 
 @pytest.mark.parametrize(

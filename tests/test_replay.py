@@ -5,7 +5,7 @@ import pytest
 import oracle
 from tiny_models import make_tiny_llama
 from treadle import Engine, Request, Sampling, _cpu
-from treadle.decoding import drafts
+from treadle.decoding.drafting import costs
 from treadle.events import Finished, Stepped
 
 SAMPLINGS = [
@@ -46,7 +46,7 @@ class Trial:
         # The truth is each job alone, on a cache with nothing in it.
         engine, self.expected = self.engine(), []
         for request in self.requests:
-            engine._generator.scheduler = engine._generator._new_scheduler(engine.ready.pages)
+            engine.clear_cache()
             [result] = engine.generate([request])
             assert result.cached_tokens == 0 and len(result.logprobs) == request.max_new_tokens
             self.expected.append((result.token_ids, result.logprobs, result.text))
@@ -110,7 +110,7 @@ def test_warm_cache(trial):
 
 
 def test_drafts(trial, monkeypatch):
-    monkeypatch.setattr(drafts, "MARGIN", 0.02)  # so that it drafts whatever this computer's timings are
+    monkeypatch.setattr(costs, "MARGIN", 0.02)  # so that it drafts whatever this computer's timings are
     results, _ = trial.check(trial.engine(draft="auto"))
     assert (
         0
@@ -121,7 +121,7 @@ def test_drafts(trial, monkeypatch):
 
 @pytest.mark.parametrize("draft", ["off", "auto"])
 def test_preemption(trial, draft, monkeypatch):
-    monkeypatch.setattr(drafts, "MARGIN", 0.02)
+    monkeypatch.setattr(costs, "MARGIN", 0.02)
     results, _ = trial.check(trial.engine(cache_tokens=6 * 64, draft=draft))
     assert sum(result.preemptions for result in results) > 0
 

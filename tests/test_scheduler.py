@@ -6,24 +6,26 @@ from collections import Counter
 import pytest
 
 from treadle.scheduling.pages import PagePool, Sequence
+from treadle.scheduling.queue import Group
 from treadle.scheduling.scheduler import MOST_OVERTAKES, Scheduler
 
 
 class Simulation:
-    def __init__(self, pages, page_tokens=4, max_batch=8, step_tokens=64, seed=0):
+    def __init__(self, pages, page_tokens=4, max_batch=8, step_tokens=64, seed=0, restless=False):
+        """`restless` jobs fork their sequences and take tokens back."""
         self.pool = PagePool(pages, page_tokens)
         self.scheduler = Scheduler(self.pool, max_batch=max_batch, step_tokens=step_tokens)
-        self.random = random.Random(seed)
+        self.random, self.restless = random.Random(seed), restless
         self.limits = max_batch, step_tokens
         self.memory = [[None] * page_tokens for _ in range(pages)]
         self.live, self.lengths, self.reasons = {}, {}, {}
         self.started, self.ended, self.counts = [], [], Counter()
 
-    def submit(self, tokens, new_tokens):
-        sequence = Sequence(len(self.lengths) + 1, tokens)
-        self.live[sequence.job], self.lengths[sequence.job] = sequence, len(tokens) + new_tokens
-        self.scheduler.add(sequence)
-        return sequence.job
+    def submit(self, tokens, new_tokens, root="", **settings):
+        group = Group(len(self.lengths) + 1, [Sequence(tokens, root)], **settings)
+        self.live[group.number], self.lengths[group.number] = group, len(tokens) + new_tokens
+        self.scheduler.add(group)
+        return group.number
 
     def end(self, job):
         self.scheduler.remove(self.live.pop(job))
@@ -32,32 +34,33 @@ class Simulation:
 
     def step(self):
         plan = self.scheduler.plan()
-        rows = sum(sequence.stop - sequence.computed for sequence in plan.sequences)
-        assert plan.sequences == self.scheduler.running and 0 < len(plan.sequences) <= self.limits[0]
-        assert (
-            all(sequence.stop > sequence.computed for sequence in plan.sequences) and rows <= self.limits[1]
-        )
-        self.started += [sequence.job for sequence in plan.admitted]
+        work = [sum(each.stop - each.computed for each in group.sequences) for group in plan.groups]
+        assert set(plan.groups) == set(self.scheduler.running) and 0 < len(plan.groups) <= self.limits[0]
+        assert min(work) > 0 and sum(work) == self.limits[1] - plan.budget <= self.limits[1]
+        self.started += [group.number for group in plan.admitted]
         self.counts.update(
-            rows=rows, copies=len(plan.copies), preemptions=sum(w.preempted for w in plan.waits)
+            rows=sum(work), copies=len(plan.copies), preemptions=sum(w.preempted for w in plan.waits)
         )
         self.reasons |= {wait.job: wait.reason for wait in plan.waits}
-        assert all(self.reasons.get(sequence.job) or plan.queue_reason for sequence in self.scheduler.waiting)
-        self.reasons |= {sequence.job: "" for sequence in plan.admitted}
+        assert all(self.reasons.get(group.number) or plan.queue_reason for group in self.scheduler.waiting)
+        self.reasons |= {group.number: "" for group in plan.groups}
         for source, target in plan.copies:
             self.memory[target] = list(self.memory[source])
-        for sequence in plan.sequences:
-            self.compute(sequence)
-        for sequence in plan.sequences:
-            if len(sequence.tokens) == self.lengths[sequence.job]:
-                self.end(sequence.job)
+        for group in plan.groups:
+            [sampling] = {each.stop == len(each.tokens) for each in group.sequences}
+            for sequence in group.sequences:
+                self.compute(sequence, sampling, self.lengths[group.number], group.width)
+        for group in plan.groups:
+            if len(group.sequences[0].tokens) == self.lengths[group.number]:
+                self.end(group.number)
+            elif self.restless and group.sequences[0].computed == len(group.sequences[0].tokens) - 1:
+                self.stir(group)
         self.audit()
         return plan
 
-    def compute(self, sequence):
+    def compute(self, sequence, sampling, length, width):
         size, stop, tokens = self.pool.page_tokens, sequence.stop, sequence.tokens
-        sampling = stop == len(tokens)
-        drafted = self.random.randrange(min(4, self.lengths[sequence.job] - stop)) if sampling else 0
+        drafted = self.random.randrange(min(4, length - stop)) if sampling and width == 1 else 0
         if not self.pool.grow(sequence, stop + drafted):
             drafted = 0
         kept = self.random.randint(0, drafted)
@@ -66,45 +69,77 @@ class Simulation:
             page = sequence.pages[position // size]
             assert self.pool.holders[page] == 1, "a shared page is never written"
             self.memory[page][position % size] = (
-                tokens[: position + 1] if position < stop + kept else "rejected"
+                (sequence.root, tokens[: position + 1]) if position < stop + kept else "rejected"
             )
-        self.scheduler.advance(sequence, stop + kept)
+        self.pool.advance(sequence, stop + kept)
+
+    def stir(self, group):
+        first = group.sequences[0]
+        if group.width > 1:
+            old = group.sequences
+            group.sequences = [self.pool.fork(self.random.choice(old)) for _ in range(group.width)]
+            for sequence in old:
+                self.pool.shrink(sequence, 0)
+            for sequence in group.sequences:
+                sequence.tokens[-1] = self.random.randrange(2)
+            self.counts["forks"] += 1
+        elif self.random.random() < 0.1:
+            del first.tokens[max(len(first.tokens) - self.random.randint(1, 6), 1) :]
+            first.tokens[-1] ^= 1
+            self.pool.truncate(first, len(first.tokens) - 1)
+            self.counts["rewinds"] += 1
 
     def audit(self):
         pool, size = self.pool, self.pool.page_tokens
-        held = Counter(page for sequence in self.live.values() for page in sequence.pages)
+        sequences = [sequence for group in self.live.values() for sequence in group.sequences]
+        held = Counter(page for sequence in sequences for page in sequence.pages)
         assert sorted([*pool.free, *pool.cached, *held]) == list(range(pool.size))
         assert pool.holders == [held[page] for page in range(pool.size)]
         assert all(page in pool.index for page in pool.cached) and not any(
             page in pool.index for page in pool.free
         )
-        for sequence in self.live.values():
+        for sequence in sequences:
             for position in range(sequence.computed):
                 slot = self.memory[sequence.pages[position // size]][position % size]
-                assert slot == sequence.tokens[: position + 1]
+                assert slot == (sequence.root, sequence.tokens[: position + 1])
 
     def drain(self):
-        for _ in range(sum(self.lengths.values()) * 2):
+        for _ in range(sum(self.lengths.values()) * 4):
             if self.live:
                 self.step()
         assert sorted(self.ended) == sorted(self.lengths)
         assert self.pool.available == self.pool.size
+        self.pool.forget()
+        assert len(self.pool.free) == self.pool.size
+        self.audit()
 
 
-def test_random_submits_and_cancels_in_a_tiny_pool():
+@pytest.mark.parametrize("restless", [False, True])
+def test_random_submits_and_cancels_in_a_tiny_pool(restless):
     totals = Counter()
     for seed in range(150):
         rng = random.Random(seed)
-        pages = rng.randint(2, 14)
-        run = Simulation(pages, max_batch=rng.randint(1, 8), step_tokens=rng.choice([1, 3, 8, 40]), seed=seed)
+        pages, step_tokens = rng.randint(2, 14), rng.choice([1, 3, 8, 40])
+        run = Simulation(
+            pages, max_batch=rng.randint(1, 8), step_tokens=step_tokens, seed=seed, restless=restless
+        )
         stems = [[rng.randrange(2) for _ in range(60)] for _ in range(2)]
         for _ in range(80):
             action = rng.random()
             if action < 0.3:
-                length = rng.randint(1, pages * 4 - 1)
+                settings = {}
+                if restless:
+                    width = min(rng.choice([1, 1, 2, 3]), pages, step_tokens)
+                    settings = {
+                        "width": width,
+                        "priority": rng.randrange(3),
+                        "root": rng.choice(["", "", "a"]),
+                    }
+                room = pages // settings.get("width", 1) * 4
+                length = rng.randint(1, room - 1)
                 shared = rng.randint(0, length)
                 tokens = rng.choice(stems)[:shared] + [rng.randrange(3) for _ in range(length - shared)]
-                run.submit(tokens, rng.randint(1, pages * 4 - length))
+                run.submit(tokens, rng.randint(1, room - length), **settings)
             elif run.live and action < 0.38:
                 run.end(rng.choice(list(run.live)))
             elif run.live:
@@ -112,6 +147,21 @@ def test_random_submits_and_cancels_in_a_tiny_pool():
         run.drain()
         totals += run.counts
     assert totals["preemptions"] > 100 and totals["copies"] > 100
+    assert (totals["forks"] > 100 and totals["rewinds"] > 100) == restless
+
+
+def test_a_higher_priority_starts_at_once_and_in_place_of_a_lower_one():
+    run = Simulation(100, max_batch=2, step_tokens=16)
+    run.submit([1], 9)
+    run.submit([2] * 100, 9)
+    waiting = run.submit([3], 9)
+    run.step()
+    urgent = run.submit([4] * 8, 9, priority=1)
+    plan = run.step()
+    assert plan.groups[0].number == urgent and plan.groups[0].sequences[0].stop == 8
+    assert plan.waits[0].reason == f"preempted: job {urgent} has a higher priority"
+    run.drain()
+    assert run.started == [1, 2, urgent, 2, waiting]
 
 
 def test_jobs_that_arrive_together_compute_their_prefix_once():

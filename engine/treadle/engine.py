@@ -2,30 +2,29 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from collections.abc import Sequence as Ids
-from importlib.metadata import version
 from os import PathLike, fspath
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, Self
 
 import msgspec
 import numpy as np
 
-from treadle.backends import host
-from treadle.backends.batch import PAGE_TOKENS, Floats, Span
-from treadle.backends.loading import check_options, count_pages, load_backend
+from treadle.assembly import Assembly, assemble
+from treadle.backends.batch import Floats, Span
+from treadle.backends.loading import check_options
 from treadle.checkpoint import Checkpoint
 from treadle.decoding.generator import Generator
-from treadle.decoding.job import Job, located
-from treadle.decoding.text import Pieces
+from treadle.decoding.job import located
 from treadle.errors import OptionError, RequestError, TreadleError, explained
-from treadle.events import Event, Finished, Generated, Loading, OnLoading, Provenance, Queued, Ready, Result
-from treadle.models import build_program, check_supported
+from treadle.events import Event, Finished, Generated, OnLoading, Queued, Result
 from treadle.options import DEFAULT_MODEL, Options
-from treadle.preparation import Preparer
 from treadle.request import Request, Unreadable, job_id
 from treadle.scheduling.pages import Sequence
+
+# How often `generate` and `stream` look whether another thread has resumed their jobs.
+PAUSED_POLL_S = 0.005
 
 
 class Engine:
@@ -38,38 +37,17 @@ class Engine:
         on_loading: OnLoading | None = None,
         **options: Any,
     ):
-        self.options = chosen = _checked(options)
+        self.options = _checked(options)
         on_loading = on_loading or (lambda _: None)
-        self._checkpoint = checkpoint = Checkpoint.open(fspath(model), on_loading)
-        check_supported(checkpoint)
-        tensors = checkpoint.tensors()
-        on_loading(Loading("load", 0, sum(map(tensors.nbytes, tensors.shapes))))
-        program = build_program(checkpoint, tensors)
-        pages, threads = count_pages([(program, tensors)], chosen), chosen.threads or host.usable_threads()
-        backend = load_backend(program, tensors, chosen, pages=pages, threads=threads, on_loading=on_loading)
-        provenance = Provenance(
-            model=checkpoint.name,
-            checkpoint=tensors.content_hash,
-            weights=chosen.weights,
-            kv=chosen.cache_format,
-            backend=backend.name,
-            instruction_set=backend.instruction_set,
-            version=version("treadle"),
-            replayable=chosen.backend == "native" and chosen.prefill == "exact",
-        )
-        self._loaded: Generator | None = Generator(backend, provenance, pages, chosen)
-        self._preparer = Preparer(
-            checkpoint, seed=chosen.seed, cache_tokens=chosen.cache_tokens or pages * PAGE_TOKENS
-        )
-        self._pieces = Pieces(checkpoint.tokenizer)
+        self._checkpoint = Checkpoint.open(fspath(model), on_loading, self.options)
+        self._loaded: Assembly | None = assemble(self._checkpoint, self.options, on_loading)
+        self.ready = self._loaded.ready
         self._lock = threading.RLock()
         self._submitted = 0
-        self._cancels: deque[int] = deque()
+        self._stepping = False
+        self._commands: deque[Callable[[Generator], None]] = deque()  # for the next step
         self._channels: dict[int, deque[Event]] = {}  # of the jobs that `generate` and `stream` wait for
         self._unclaimed: list[Event] = []
-        self.ready = Ready(
-            provenance, threads, program.context_tokens, PAGE_TOKENS, pages, chosen.max_batch, perf_counter()
-        )
 
     def __enter__(self) -> Self:
         return self
@@ -83,7 +61,7 @@ class Engine:
             self._loaded = None
 
     def generate(self, requests: Iterable[Request]) -> list[Result]:
-        """Runs the requests together. A request that cannot run gives an `error` result."""
+        """Runs the requests together, and returns `n` results for each. One that cannot run gives errors."""
         if isinstance(requests, Request | str):
             raise TypeError("generate takes a list of Requests")
         results = {event.job: event.result for event in self._follow(requests) if type(event) is Finished}
@@ -91,6 +69,8 @@ class Engine:
 
     def stream(self, request: Request) -> Iterator[str]:
         """Yields text as it is made. Raises `RequestError` if the job fails; leaving early cancels it."""
+        if isinstance(request, Request) and len(request.samples()) > 1:
+            raise RequestError("a stream is one text, so `n` must be 1; `generate` gives several")
         for event in self._follow([request]):
             if isinstance(event, Generated) and event.text:
                 yield event.text
@@ -100,7 +80,7 @@ class Engine:
     def logits(self, token_ids: Ids[int]) -> Floats:
         """One float32 row a position, computed afresh."""
         with self._lock:
-            sequence = Sequence(0, self._preparer.checked_ids(token_ids))
+            sequence = Sequence(self._assembly.preparer.checked_ids(token_ids))
             pool, count = self._generator.scheduler.pool, len(sequence.tokens)
             if not pool.grow(sequence, count):
                 raise RequestError(
@@ -123,33 +103,39 @@ class Engine:
         return self._checkpoint.tokenizer.decode(token_ids, skip_special_tokens)
 
     def submit(self, request: Request | Unreadable, *, released: float | None = None) -> int:
-        """Queues a job and returns its number. Its clock starts at `released`, a `time.perf_counter()`."""
+        """Queues a job and returns its number. Its clock starts at `released`, a `time.perf_counter()`.
+
+        A request for `n` samples makes that many jobs, numbered in a row.
+        """
         if not isinstance(request, Request | Unreadable):
             raise TypeError(f"expected a Request, not {type(request).__name__}")
         released = perf_counter() if released is None else released
         with self._lock:
-            generator, number = self._generator, self._submitted + 1
-            try:
-                job = self._make_job(number, request, released)
-            except RequestError as error:
-                generator.events.append(
-                    Finished(number, self._refusal(number, request, released, error), released)
-                )
-            else:
-                generator.add(job)
-                generator.events.append(Queued(number, job.id, job.request, job.prompt_tokens, released))
-            self._submitted = number
-            return number
+            first = self._submitted + 1
+            for sample in request.samples():
+                self._generator.events.append(self._queue(self._submitted + 1, sample, released))
+                self._submitted += 1
+            return first
 
     def cancel(self, job: int) -> None:
         """The job ends as `cancelled` at the next step, unless it has ended already."""
-        if job <= self._submitted:
-            self._cancels.append(job)
+        self._command(Generator.cancel, job)
+
+    def pause(self, job: int) -> None:
+        """From the next step the job gets no work, and its clock stands still, until `resume`."""
+        self._command(Generator.pause, job)
+
+    def resume(self, job: int) -> None:
+        self._command(Generator.resume, job)
+
+    def clear_cache(self) -> None:
+        """Forgets the prefixes that no job holds, and the finished answers that drafts draw on."""
+        self._commands.append(Generator.clear_cache)
 
     @property
     def busy(self) -> bool:
-        """Whether `step` has anything to do or to tell."""
-        return bool(self._generator.jobs or self._generator.events or self._unclaimed or self._cancels)
+        """Whether `step` has anything to do or to tell. Paused jobs do not count."""
+        return bool(self._generator.has_work or self._generator.events or self._unclaimed or self._commands)
 
     def step(self) -> list[Event]:
         """Runs one batch, and returns the events since the last call.
@@ -162,17 +148,31 @@ class Engine:
             return events
 
     @property
-    def _generator(self) -> Generator:
+    def _assembly(self) -> Assembly:
         if self._loaded is None:
             raise TreadleError("the engine is closed")
         return self._loaded
 
+    @property
+    def _generator(self) -> Generator:
+        return self._assembly.generator
+
+    def _command(self, command: Callable[[Generator, int], None], job: int) -> None:
+        if job <= self._submitted:
+            self._commands.append(lambda generator: command(generator, job))
+
     def _advance(self, *, keep_steps: bool = True) -> None:
         generator = self._generator
-        while self._cancels:
-            generator.cancel(self._cancels.popleft())
-        if generator.jobs:
-            generator.step()
+        if self._stepping:
+            raise TreadleError("the engine cannot be run from inside its own step")
+        while self._commands:
+            self._commands.popleft()(generator)
+        if generator.has_work:
+            self._stepping = True
+            try:
+                generator.step()
+            finally:
+                self._stepping = False
         events, generator.events = generator.events, []
         if not self._channels:
             self._unclaimed += events
@@ -189,17 +189,20 @@ class Engine:
     def _follow(self, requests: Iterable[Request]) -> Iterator[Event]:
         """Submits the requests and yields their events, stepping whenever none is waiting."""
         channel: deque[Event] = deque()
-        unfinished = set()
+        unfinished: set[int] = set()
         try:
             for request in requests:
                 with self._lock:
-                    job = self.submit(request)
-                    self._channels[job] = channel
-                    unfinished.add(job)
+                    jobs = range(self.submit(request), self._submitted + 1)
+                    self._channels |= dict.fromkeys(jobs, channel)
+                    unfinished.update(jobs)
             while unfinished:
                 with self._lock:
-                    while not channel:
+                    if not channel:
                         self._advance(keep_steps=False)
+                    idle = not (channel or self._generator.has_work)
+                if idle:
+                    sleep(PAUSED_POLL_S)
                 while channel:
                     event = channel.popleft()
                     if type(event) is Finished:
@@ -209,31 +212,26 @@ class Engine:
             for job in unfinished:
                 self.cancel(job)
 
-    def _make_job(self, number: int, request: Request | Unreadable, released: float) -> Job:
-        if isinstance(request, Unreadable):
-            raise RequestError(request.error)
-        prepared = self._preparer.prepare(request)
-        return Job(
-            Sequence(number, prepared.token_ids),
-            prepared.request,
-            occurrence=prepared.occurrence,
-            released=released,
-            pieces=self._pieces,
-            eos_ids=self._checkpoint.eos_ids,
-            vocabulary=self._checkpoint.tokenizer.size,
-        )
-
-    def _refusal(
-        self, number: int, request: Request | Unreadable, released: float, error: RequestError
-    ) -> Result:
-        return Result(
-            id=job_id(request, number),
-            finish_reason="error",
-            error=located(str(error), request.origin),
-            released_at=released + self._generator.unix_offset,
-            meta=request.meta,
-            engine=self.ready.engine,
-        )
+    def _queue(self, number: int, request: Request | Unreadable, released: float) -> Queued | Finished:
+        try:
+            if isinstance(request, Unreadable):
+                raise RequestError(request.error)
+            job = self._assembly.make_job(number, request, released)
+        except RequestError as error:
+            choice = getattr(request, "choice", None)
+            refusal = Result(
+                id=job_id(request, number),
+                occurrence=getattr(request, "occurrence", None) or 0,
+                choice=choice if isinstance(choice, int) else 0,
+                finish_reason="error",
+                error=located(str(error), request.origin),
+                released_at=released + self._generator.unix_offset,
+                meta=request.meta,
+                engine=self.ready.engine,
+            )
+            return Finished(number, refusal, released)
+        self._generator.add(job)
+        return Queued(number, job.id, job.request, job.prompt_tokens, released)
 
 
 def _checked(options: dict[str, Any]) -> Options:

@@ -27,6 +27,8 @@ class Provenance(Struct, frozen=True):
     instruction_set: str
     version: str
     replayable: bool = True
+    rope_scale: float = 1.0
+    rope_alpha: float = 1.0
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -58,6 +60,7 @@ class Result(Struct, frozen=True, kw_only=True):
     prompt_logprobs: list[float | None] | None = None  # the first token has none
     meta: Mapping[str, Any] = {}
     request: dict[str, Any] = {}  # flat fields, every value resolved
+    adapter: str | None = None  # a hash of the LoRA adapter's content and scale
     engine: Provenance
 
 

@@ -11,7 +11,6 @@ CacheFormat = Literal["f16", "q8", "q6", "q4"]
 Device = Literal["auto", "cpu", "cuda"]
 PrefillMode = Literal["exact", "fast"]
 BackendName = Literal["native", "reference"]
-DraftMode = Literal["auto", "off"]
 
 
 class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -27,8 +26,15 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_batch: Annotated[int, Meta(ge=1)] = 64
     cache_tokens: Annotated[int, Meta(ge=1)] | None = None
     step_tokens: Annotated[int, Meta(ge=1, le=65536)] = 256
-    draft: DraftMode = "auto"
+    draft: Annotated[str, Meta(min_length=1)] = "auto"  # "off", or a draft model
+    max_seq_len: Annotated[int, Meta(ge=2, lt=2**31)] | None = None
+    rope_scale: Annotated[float, Meta(ge=1, le=1024)] = 1.0
+    rope_alpha: Annotated[float, Meta(ge=1, le=1e6)] = 1.0
     seed: int = 0  # jobs with no seed of their own derive one from this
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.draft in {"auto", "off"} else self.draft
 
     @property
     def cache_format(self) -> CacheFormat:

@@ -1,7 +1,7 @@
 """What goes into the engine."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Self, TypeVar
 
 import msgspec
 import xxhash
@@ -12,6 +12,8 @@ from treadle.sampling import Count
 from treadle.sampling import Sampling as Sampling
 
 MOST_SAMPLES = 1024
+Item = TypeVar("Item")
+Ban = Annotated[str, Meta(max_length=1000)]
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -28,16 +30,37 @@ class Request(Struct, frozen=True, kw_only=True):
     min_new_tokens: Count = 0
     ignore_eos: bool = False
     stop: str | Sequence[str | Count] = ()  # strings, and token ids
+    stop_when: Callable[[str, list[int]], object] | None = None  # gets the text and the tokens so far
+    loop_window: Annotated[int, Meta(ge=0, le=65536)] = 0  # end when this many tokens are a loop; 0 is off
     seed: int | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=1000)] = 0
     prompt_logprobs: bool = False
     n: Annotated[int, Meta(ge=1, le=MOST_SAMPLES)] = 1
     choice: Count | None = None  # which of the `n`; None is all of them
+    priority: Annotated[int, Meta(gt=-(2**31), lt=2**31)] = 0  # higher goes first
+    # At most one constraint.
+    json_schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None  # in Lark
+    forced_prefix: str | Sequence[str] | None = None
+    token_healing: bool = False
+    banned_strings: Ban | Sequence[Ban] = ()
     negative_prompt: str | None = None
     guidance_scale: Annotated[float, Meta(ge=-100, le=100)] | None = None
     num_beams: Annotated[int, Meta(ge=1, le=64)] = 1  # over whole sequences
-    beams: Annotated[int, Meta(ge=1, le=64)] = 1  # looking ahead
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
+    early_stopping: bool = False
+    beams: Annotated[int, Meta(ge=1, le=64)] = 1  # looking `beam_length` tokens ahead
+    beam_length: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    lora: str | None = None  # a PEFT folder
+    lora_scale: Annotated[float, Meta(ge=-100, le=100)] = 1.0
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None  # -1 is as many as fit
+    endless: bool = False  # when `context_window` is full, drop `discard` tokens after the first `keep`
+    context_window: Annotated[int, Meta(ge=2, lt=2**31)] | None = None
+    keep: Count | None = None
+    discard: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     sampling: Sampling = Sampling()
     meta: Mapping[str, Any] = {}  # travels to the result untouched
     origin: str | None = None  # "file:line", for error messages
@@ -48,16 +71,25 @@ class Request(Struct, frozen=True, kw_only=True):
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any], origin: str | None = None) -> Self:
         """Checks and builds a request from a JSONL line's flat fields. Unknown ones become `meta`."""
-        given = {name: value for name, value in fields.items() if value is not None}
-        controls = {name: given[name] for name in REQUEST_FIELDS if name in given}
-        sampling = {name: given[name] for name in SAMPLING_FIELDS if name in given}
-        meta = {name: value for name, value in fields.items() if name not in FIELDS}
+        controls: dict[str, Any] = {}
+        sampling: dict[str, Any] = {}
+        meta = {}
+        for name, value in fields.items():
+            if name not in FIELDS:
+                meta[name] = value
+            elif value is not None:
+                (controls if name in _DEFAULTS else sampling)[name] = value
         try:
             request = msgspec.convert(controls, cls, strict=False)
             checked = msgspec.convert(sampling, Sampling, strict=False)
         except msgspec.ValidationError as error:
             raise RequestError(explained(error)) from None
         return msgspec.structs.replace(request, sampling=checked, meta=meta, origin=origin)
+
+    @property
+    def width(self) -> int:
+        """The most sequences that its job has at once."""
+        return max(self.num_beams, self.beams, 1 + (self.guidance_scale is not None))
 
     def samples(self) -> list[Self]:
         """One request for each job that this one makes."""
@@ -72,9 +104,12 @@ class Request(Struct, frozen=True, kw_only=True):
 
     def to_fields(self) -> dict[str, Any]:
         """The flat fields that are set, as `from_fields` reads them, without `meta`."""
-        fields = {name: getattr(self, name) for name in REQUEST_FIELDS}
-        fields |= msgspec.structs.asdict(self.sampling)
-        return {name: value for name, value in fields.items() if value is not None}
+        fields = msgspec.structs.asdict(self) | msgspec.structs.asdict(self.sampling)
+        return {name: value for name, value in fields.items() if value is not None and name in FIELDS}
+
+    def given_fields(self) -> dict[str, Any]:
+        """Those of them that are not at their defaults."""
+        return {name: value for name, value in self.to_fields().items() if not _is_default(name, value)}
 
 
 class Unreadable(Struct, frozen=True, kw_only=True):
@@ -94,6 +129,11 @@ def job_id(request: Request | Unreadable, number: int) -> str:
     return str(request.number or number if request.id is None else request.id)
 
 
+def listed(value: str | Sequence[Item]) -> Sequence[str | Item]:
+    """Where a list is expected, one string will do."""
+    return (value,) if isinstance(value, str) else value
+
+
 def with_system(messages: Sequence[Mapping[str, Any]], system: str | None) -> list[Mapping[str, Any]]:
     if system is None or any(message.get("role") == "system" for message in messages):
         return list(messages)
@@ -104,7 +144,15 @@ PROMPT_FIELDS = ("prompt", "messages", "token_ids")
 REQUEST_FIELDS = tuple(
     name
     for name in Request.__struct_fields__
-    if name not in {"sampling", "meta", "origin", "number", "occurrence"}
+    if name not in {"sampling", "stop_when", "meta", "origin", "number", "occurrence"}
 )
 SAMPLING_FIELDS = Sampling.__struct_fields__
 FIELDS = frozenset(REQUEST_FIELDS + SAMPLING_FIELDS)
+_DEFAULTS = {name: getattr(Request(), name) for name in REQUEST_FIELDS}
+
+
+def _is_default(name: str, value: object) -> bool:
+    default = _DEFAULTS.get(name)
+    if isinstance(default, tuple):
+        return isinstance(value, list | tuple) and not value
+    return value is default or (isinstance(value, int | float) and value == default)

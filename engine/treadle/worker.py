@@ -22,6 +22,8 @@ SUBMISSIONS_PER_STEP = 128
 # Native code must be waited for, since the process would abort if it ended inside a call.
 CLOSE_WAIT_WHILE_DOWNLOADING_S = 1.0
 
+Order = Callable[["Engine"], None]
+
 
 class _ClosedError(Exception):
     """Unwinds a load that nobody waits for any more."""
@@ -38,26 +40,35 @@ class Worker:
         self._commands = threading.Condition()
         self._submissions: deque[tuple[Request | Unreadable, float]] = deque()
         self._submitted = 0
-        self._cancels: set[int] = set()
+        self._orders: list[tuple[int, Order]] = []  # each waits until the engine has that job
         self._closing = False
         self._native = False  # whether the thread has reached native code
         self._news = threading.Condition()
         self._events: list[Event] = []
+        self._last_words: list[Event] = []  # published together with `Failed`
         self._thread = threading.Thread(target=self._run, args=(model, options), name="engine", daemon=True)
         self._thread.start()
 
     def submit(self, request: Request | Unreadable) -> int:
         with self._commands:
-            self._submissions.append((request, time.perf_counter()))
-            self._submitted += 1
+            first, now = self._submitted + 1, time.perf_counter()
+            for sample in request.samples():
+                self._submissions.append((sample, now))
+                self._submitted += 1
             self._commands.notify()
-            return self._submitted
+            return first
 
     def cancel(self, job: int) -> None:
-        with self._commands:
-            if job <= self._submitted:
-                self._cancels.add(job)
-                self._commands.notify()
+        self._order(job, lambda engine: engine.cancel(job))
+
+    def pause(self, job: int) -> None:
+        self._order(job, lambda engine: engine.pause(job))
+
+    def resume(self, job: int) -> None:
+        self._order(job, lambda engine: engine.resume(job))
+
+    def clear_cache(self) -> None:
+        self._order(self._submitted, lambda engine: engine.clear_cache())
 
     def poll(self, timeout: float = 0.0) -> list[Event]:
         with self._news:
@@ -71,6 +82,12 @@ class Worker:
             self._commands.notify()
         self._thread.join(None if self._native else CLOSE_WAIT_WHILE_DOWNLOADING_S)
 
+    def _order(self, job: int, order: Order) -> None:
+        with self._commands:
+            if job <= self._submitted:
+                self._orders.append((job, order))
+                self._commands.notify()
+
     def _run(self, model: str, options: Options) -> None:
         try:
             # Imported here so that the first screen does not wait for numpy and the tokenizer.
@@ -82,35 +99,35 @@ class Worker:
         except _ClosedError:
             pass
         except TreadleError as error:
-            self._publish([Failed(str(error), bad_input=True)])
+            self._publish([*self._last_words, Failed(str(error), bad_input=True)])
         except BaseException as error:  # a panic in the tokenizer is no Exception
-            self._publish([Failed(f"{type(error).__name__}: {error}", bad_input=False)])
+            self._publish([*self._last_words, Failed(f"{type(error).__name__}: {error}", bad_input=False)])
 
     def _serve(self, engine: "Engine") -> None:
         while self._obey(engine):
             try:
                 events = engine.step()
             except BaseException:
-                self._deliver(engine.step())  # a failed step leaves an error result for every job
+                self._last_words = engine.step()  # a failed step leaves an error result for every job
                 raise
             self._deliver(events)
 
     def _obey(self, engine: "Engine") -> bool:
         """Sleeps until there is work, and hands commands to the engine. False once closed."""
         with self._commands:
-            while not (engine.busy or self._submissions or self._cancels or self._closing):
+            while not (engine.busy or self._submissions or self._orders or self._closing):
                 self._commands.wait()
-            if not (self._submissions or self._cancels):
+            if not (self._submissions or self._orders):
                 return not self._closing
             count = min(len(self._submissions), SUBMISSIONS_PER_STEP)
             submissions = [self._submissions.popleft() for _ in range(count)]
             handed_over = self._submitted - len(self._submissions)
-            cancels = {job for job in self._cancels if job <= handed_over}
-            self._cancels -= cancels
+            due = [order for job, order in self._orders if job <= handed_over]
+            self._orders = [(job, order) for job, order in self._orders if job > handed_over]
         for request, released in submissions:
             engine.submit(request, released=max(released, engine.ready.time))
-        for job in sorted(cancels):
-            engine.cancel(job)
+        for order in due:
+            order(engine)
         return not self._closing
 
     def _deliver(self, events: list[Event]) -> None:

@@ -10,11 +10,18 @@ from treadle.checkpoint.store import Store, locate
 from treadle.checkpoint.tensors import Tensors
 from treadle.checkpoint.tokenizer import Tokenizer
 from treadle.checkpoint.tokenizer_config import TOKENIZER_CONFIG_FILES
-from treadle.errors import CheckpointError
+from treadle.errors import CheckpointError, OptionError
 from treadle.events import OnLoading
+from treadle.options import Options
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+SMALL_FILES = (
+    CONFIG,
+    "tokenizer.json",
+    GENERATION_CONFIG,
+    *TOKENIZER_CONFIG_FILES,
+)  # the first two must exist
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
@@ -24,12 +31,13 @@ class _Index(Struct):
 
 
 class Checkpoint:
-    def __init__(self, name: str, store: Store):
-        folder = store.fetch([CONFIG, "tokenizer.json"], [GENERATION_CONFIG, *TOKENIZER_CONFIG_FILES])
+    def __init__(self, name: str, store: Store, options: Options):
+        folder = store.fetch(SMALL_FILES[:2], SMALL_FILES[2:])
         self._store = store
         self.name = name
         self.config: Config = read_config(folder / CONFIG)
-        self.context_tokens: int = self.config["max_position_embeddings"]
+        self.rope_scale, self.rope_alpha = options.rope_scale, options.rope_alpha
+        self.context_tokens = _context_tokens(self.config["max_position_embeddings"], options)
         self.tokenizer = Tokenizer(folder)
         generation = read_json(folder / GENERATION_CONFIG, optional=True)
         self.sampling = sampling_of(generation, folder / GENERATION_CONFIG)
@@ -43,9 +51,9 @@ class Checkpoint:
         )
 
     @classmethod
-    def open(cls, model: str, on_loading: OnLoading | None = None) -> Self:
+    def open(cls, model: str, on_loading: OnLoading | None = None, options: Options | None = None) -> Self:
         """Opens a folder or a hub name. The weights are left for `tensors`."""
-        return cls(model, locate(model, on_loading or (lambda _: None)))
+        return cls(model, locate(model, on_loading or (lambda _: None)), options or Options())
 
     def tensors(self) -> Tensors:
         """Downloads the weights if need be, reporting to the `on_loading` that `open` was given."""
@@ -53,7 +61,7 @@ class Checkpoint:
         if not (folder / WEIGHTS_INDEX).exists():
             self._store.fetch([WEIGHTS])
         shards = [WEIGHTS] if (folder / WEIGHTS).exists() else self._fetch_shards()
-        return Tensors(folder / CONFIG, [folder / name for name in shards])
+        return Tensors([folder / name for name in SMALL_FILES], [folder / name for name in shards])
 
     def _fetch_shards(self) -> list[str]:
         index = self._store.fetch([WEIGHTS_INDEX]) / WEIGHTS_INDEX
@@ -64,3 +72,12 @@ class Checkpoint:
         shards = sorted(set(checked(read_json(index), _Index, index).weight_map.values()))
         self._store.fetch(shards)
         return shards
+
+
+def _context_tokens(trained: int, options: Options) -> int:
+    if (options.max_seq_len or 0) > trained and options.rope_scale == options.rope_alpha == 1:
+        raise OptionError(
+            f"`max_seq_len` ({options.max_seq_len}) is above the model's context of {trained} tokens, "
+            "which needs `rope_scale` or `rope_alpha`"
+        )
+    return options.max_seq_len or int(trained * options.rope_scale)

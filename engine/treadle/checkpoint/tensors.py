@@ -18,11 +18,11 @@ HASH_CHUNK_BYTES = 1 << 20
 
 
 class Tensors:
-    def __init__(self, config: Path, shards: Sequence[Path]):
+    def __init__(self, settings: Sequence[Path], shards: Sequence[Path]):
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._item_bytes: dict[str, int] = {}
         self._homes: dict[str, tuple[Path, Any]] = {}
-        self._hashed_files = (config, *shards)
+        self._hashed_files = (*filter(Path.exists, settings), *shards)
         for path in shards:
             self._add_shard(path)
 

@@ -45,6 +45,13 @@ class Tokenizer:
         text: str = self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
 
+    def serialised(self) -> str:
+        text: str = self._backend.to_str()
+        return text
+
+    def has_tokens_of(self, other: "Tokenizer") -> bool:
+        return bool(self._backend.get_vocab() == other._backend.get_vocab())
+
     @cached_property
     def size(self) -> int:
         """The highest id + 1."""

@@ -1,42 +1,63 @@
 """The step: plan, draft, run one batch, commit, and say what happened."""
 
 import time
-from array import array
 from time import perf_counter
 
 from treadle.backends.batch import PAGE_TOKENS, Backend, Span
-from treadle.decoding.drafts import StepCost, choose_drafts
+from treadle.decoding.drafting.drafter import Drafter
 from treadle.decoding.job import Job
-from treadle.events import Event, Finished, FinishReason, Generated, Prefilled, Provenance, Stepped
+from treadle.events import Event, Finished, FinishReason, Generated, Prefilled, Provenance, Stepped, Waiting
 from treadle.options import Options
 from treadle.scheduling.pages import PagePool
 from treadle.scheduling.scheduler import Plan, Scheduler
 
-# Enough rows for arithmetic, not memory, to set a step's time.
-ARITHMETIC_ROWS = 24
-WARM_UP_ROUNDS = 3
-
 
 class Generator:
-    def __init__(self, backend: Backend, provenance: Provenance, pages: int, options: Options):
+    def __init__(
+        self, backend: Backend, drafter: Drafter | None, provenance: Provenance, pages: int, options: Options
+    ):
         self.jobs: dict[int, Job] = {}
         self.events: list[Event] = []  # since the engine last took them
         self.unix_offset = time.time() - perf_counter()
         self.backend = backend
+        self._drafter = drafter
         self._provenance = provenance
         self._options = options
         self.scheduler = self._new_scheduler(pages)
+        self._paused: dict[Job, float] = {}  # since when
         self._steps = 0
-        self._cost = self._warm_up()
+
+    @property
+    def has_work(self) -> bool:
+        return len(self.jobs) > len(self._paused)
 
     def add(self, job: Job) -> None:
-        self.jobs[job.sequence.job] = job
-        self.scheduler.add(job.sequence)
+        self.jobs[job.number] = job
+        self.scheduler.add(job)
 
     def cancel(self, number: int) -> None:
         if job := self.jobs.get(number):
-            self.scheduler.remove(job.sequence)
+            if job not in self._paused:
+                self.scheduler.remove(job)
             self._interrupt(job, "cancelled")
+
+    def pause(self, number: int) -> None:
+        """Its pages stay cached for as long as no other job needs the room."""
+        if (job := self.jobs.get(number)) and job not in self._paused:
+            self.scheduler.remove(job)
+            self._paused[job] = perf_counter()
+            self.events.append(Waiting(number, "paused", paused=True))
+
+    def resume(self, number: int) -> None:
+        if (job := self.jobs.get(number)) and job in self._paused:
+            job.paused_s += perf_counter() - self._paused.pop(job)
+            self.scheduler.add(job, first=job.admitted is not None)
+            self.events.append(Waiting(number, ""))
+
+    def clear_cache(self) -> None:
+        self.scheduler.pool.forget()
+        if self._drafter:
+            self._drafter.clear()
 
     def step(self) -> None:
         try:
@@ -49,134 +70,98 @@ class Generator:
             raise
 
     def _step(self) -> None:
-        plan = self.scheduler.plan()
+        plan, pool = self.scheduler.plan(), self.scheduler.pool
         self._start(plan)
-        jobs = [self.jobs[sequence.job] for sequence in plan.sequences]
-        decoding = [job for job in jobs if not job.prefilling]
         rows = self._options.step_tokens - plan.budget
-        drafts = self._draft(decoding, rows, plan.budget) if decoding and self._options.draft == "auto" else 0
-        spans = []
-        for job in jobs:
-            sequence, draft = job.sequence, job.draft
-            tokens, stop = sequence.tokens, sequence.stop
-            outputs = 1 + len(draft) if stop == len(tokens) else 0
-            spans.append(Span(tokens, sequence.computed, stop, draft, sequence.pages, outputs, job.sampler))
+        decoding = [job for job in plan.groups if not job.prefilling]
+        if decoding and self._drafter:
+            self._drafter.propose(decoding, pool, rows=rows, budget=plan.budget)
+        spans: list[Span] = []
+        for job in plan.groups:
+            spans += job.spans()
+        decodes = drafts = accepted = 0
+        for job in decoding:
+            decodes += len(job.sequences)
+            if job.draft:
+                drafts += len(job.draft)
+                accepted -= job.accepted_draft_tokens
+        drafted = [job for job in decoding if job.draft] if drafts else []
 
         started = perf_counter()
         sampled, logprobs = self.backend.sample(spans)
         now = perf_counter()
 
-        row = accepted = 0
-        for job, span in zip(jobs, spans, strict=True):
+        row = 0
+        for job in plan.groups:
             if job.prefilling:
+                first = job.sequences[0]
                 self.events.append(
-                    Prefilled(job.sequence.job, span.stop, len(span.tokens), job.cached_tokens, now)
+                    Prefilled(job.number, first.stop, len(first.tokens), job.cached_tokens, now)
                 )
-                job.prefilling = not span.outputs
-            if span.outputs:
-                accepted += self._commit(job, sampled, logprobs, row, now)
-                row += span.outputs
-            else:
-                self.scheduler.advance(job.sequence, span.stop)
+            job.absorb(pool, sampled, logprobs, row, now)
+            row += job.outputs
+            if job.choosing:
+                self._tell_progress(job, now)
+            if job.answer.finish_reason:
+                self.scheduler.remove(job)
+                self._report(job, now)
 
-        if len(decoding) == rows:
-            self._cost.observe(jobs=rows, drafts=drafts, accepted=accepted, seconds=now - started)
+        if self._drafter and decodes == rows:
+            accepted += sum(job.accepted_draft_tokens for job in drafted)
+            self._drafter.observe(rows=rows, drafts=drafts, accepted=accepted, seconds=now - started)
         self._steps += 1
-        pool = self.scheduler.pool
-        held, cached, prefill = pool.size - pool.available, len(pool.cached), rows - len(decoding)
         self.events.append(
             Stepped(
-                self._steps,
-                prefill,
-                len(decoding),
-                drafts,
-                held,
-                cached,
-                plan.queue_reason,
-                now - started,
-                now,
-                self.backend.gpus(),
+                step=self._steps,
+                prefill_rows=rows - decodes,
+                decode_rows=decodes,
+                draft_rows=drafts,
+                held_pages=pool.size - pool.available,
+                cached_pages=len(pool.cached),
+                queue_reason=plan.queue_reason,
+                compute_s=now - started,
+                time=now,
+                gpus=self.backend.gpus(),
             )
         )
 
-    def _start(self, plan: Plan) -> None:
+    def _start(self, plan: Plan[Job]) -> None:
         for wait in plan.waits:
-            if wait.preempted:
-                self.jobs[wait.job].preemptions += 1
-                self.jobs[wait.job].prefilling = True
+            self.jobs[wait.job].preemptions += wait.preempted
         self.events += plan.waits
-        for sequence in plan.admitted:
-            job = self.jobs[sequence.job]
+        for job in plan.admitted:
             if job.admitted is None:
-                job.admitted, job.cached_tokens = perf_counter(), sequence.computed
+                job.admitted, job.cached_tokens = perf_counter() - job.paused_s, job.sequences[0].computed
         for source, target in plan.copies:
-            self.backend.copy_page(source, target)
+            if source != target:
+                self.backend.copy_page(source, target)
+                if self._drafter and self._drafter.model:
+                    self._drafter.model.backend.copy_page(source, target)
 
-    def _draft(self, jobs: list[Job], rows: int, budget: int) -> int:
-        """Sets the jobs' drafts, and returns how many rows they add."""
-        room = ((job.guesser, job.request.max_new_tokens - job.new_tokens - 1) for job in jobs)
-        counts = choose_drafts(room, self._cost, decoding=len(jobs), rows=rows, budget=budget)
-        added = 0
-        for job in jobs if counts else ():
-            count = counts.get(job.guesser)
-            if count and self.scheduler.pool.grow(job.sequence, job.sequence.stop + count):
-                job.draft = job.guesser.draft(count)
-                added += count
-        return added
-
-    def _commit(self, job: Job, sampled: list[int], logprobs: list[float], row: int, now: float) -> int:
-        """Returns how many draft tokens were kept."""
-        sequence, accepted = job.sequence, 0
-        text = job.commit(sampled[row], logprobs[row], now)
-        if job.draft:
-            job.draft_steps += 1
-            job.draft_tokens += len(job.draft)
-            for guess in job.draft:
-                if job.finish_reason or guess != sampled[row]:
-                    break
-                accepted += 1
-                row += 1
-                text += job.commit(sampled[row], logprobs[row], now)
-            job.accepted_draft_tokens += accepted
-            job.draft = []
-        self.scheduler.advance(sequence, sequence.stop + accepted)
+    def _tell_progress(self, job: Job, now: float) -> None:
+        text = job.take_text()
         self.events.append(
-            Generated(sequence.job, text, job.new_tokens, job.draft_tokens, job.accepted_draft_tokens, now)
+            Generated(job.number, text, job.new_tokens, job.draft_tokens, job.accepted_draft_tokens, now)
         )
-        if job.finish_reason:
-            self.scheduler.remove(sequence)
-            self._report(job, now)
-        return accepted
 
     def _interrupt(self, job: Job, reason: FinishReason, error: str | None = None) -> None:
         now = perf_counter()
-        if not job.finish_reason and (text := job.end(reason, error)):
-            self.events.append(
-                Generated(
-                    job.sequence.job, text, job.new_tokens, job.draft_tokens, job.accepted_draft_tokens, now
-                )
-            )
+        job.paused_s += now - self._paused.pop(job, now)
+        if not job.answer.finish_reason:
+            job.answer.end(reason, error)
+        if job.answer.tokens:
+            self._tell_progress(job, now)
         self._report(job, now)
 
     def _report(self, job: Job, now: float) -> None:
         result = job.result(self._provenance, now, self.unix_offset)
-        del self.jobs[job.sequence.job]
-        self.events.append(Finished(job.sequence.job, result, now))
+        del self.jobs[job.number]
+        self.events.append(Finished(job.number, result, now))
+        if self._drafter:
+            self._drafter.finish(job)
 
-    def _new_scheduler(self, pages: int) -> Scheduler:
+    def _new_scheduler(self, pages: int) -> Scheduler[Job]:
         options = self._options
         return Scheduler(
             PagePool(pages, PAGE_TOKENS), max_batch=options.max_batch, step_tokens=options.step_tokens
         )
-
-    def _warm_up(self) -> StepCost:
-        """Brings the weights into memory and the threads up to speed, and measures what a row costs."""
-
-        def seconds(rows: int) -> float:
-            started = perf_counter()
-            self.backend.logits([Span(array("i", [0] * rows), 0, rows, (), array("i", [0]), rows, None)])
-            return perf_counter() - started
-
-        rounds = [(seconds(1), seconds(ARITHMETIC_ROWS)) for _ in range(WARM_UP_ROUNDS)]
-        one_row, many_rows = map(min, zip(*rounds, strict=True))
-        return StepCost(one_row, many_rows / ARITHMETIC_ROWS)

@@ -1,95 +1,147 @@
-"""A request in progress. Every token, sampled or drafted, passes singly through `Job.commit`."""
+"""A request in progress: the rows that it adds to a step, and what it makes of their samples."""
 
+from array import array
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
-from treadle import _cpu
-from treadle.decoding.drafts import Guesser
-from treadle.decoding.text import Pieces, TextStream
-from treadle.events import FinishReason, Provenance, Result
+from msgspec import Struct
+
+from treadle.backends.batch import Span, Steering
+from treadle.decoding.adapters import BoundAdapter
+from treadle.decoding.answer import Answer
+from treadle.decoding.grammar import Grammar
+from treadle.decoding.samplers import Samplers, failure
+from treadle.decoding.text import TextStream
+from treadle.decoding.vocabulary import Vocabulary, set_allowed
+from treadle.events import Provenance, Result
 from treadle.request import Request, job_id
-from treadle.scheduling.pages import Sequence
+from treadle.scheduling.pages import PagePool, Sequence
+from treadle.scheduling.queue import Group
 
-SAMPLER_FAILURES = {
-    _cpu.NON_FINITE_LOGITS: "the model's logits are not finite",
-    _cpu.NO_TOKEN_ALLOWED: "every token is a stop token, so `min_new_tokens` leaves none to choose",
-}
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
-class Job:
+class Prepared(Struct, frozen=True):
+    request: Request  # resolved: preparing it again changes nothing
+    token_ids: list[int]
+    occurrence: int  # how many earlier requests had the same id and content
+    text: str | None  # the rendered prompt; None for a request that gave token ids
+    negative_ids: list[int] | None = None
+    healed: int | None = None  # the token that was taken off the prompt's end
+    constraint: "LLMatcher | None" = None
+
+
+class Job(Group):
+    """It has one sequence, and under guidance a second that continues the negative prompt."""
+
     def __init__(
         self,
-        sequence: Sequence,
-        request: Request,
+        number: int,
+        prepared: Prepared,
         *,
-        occurrence: int,
         released: float,
-        pieces: Pieces,
-        eos_ids: frozenset[int],
-        vocabulary: int,
+        vocabulary: Vocabulary,
+        samplers: Samplers,
+        adapter: BoundAdapter | None,
     ):
-        """`request` is resolved, and `sequence` holds its prompt."""
-        self.sequence = sequence
-        self.request = request
-        self.id = job_id(request, sequence.job)
-        self.prompt_tokens = len(sequence.tokens)
+        self.request = request = prepared.request
+        self._prompts = [array("i", ids) for ids in (prepared.token_ids, prepared.negative_ids) if ids]
+        sequences = [Sequence(prompt, adapter.key if adapter else "") for prompt in self._prompts]
+        super().__init__(number, sequences, width=request.width, priority=request.priority)
+        self.id = job_id(request, number)
+        self.prompt, self.prompt_tokens = self._prompts[0], len(prepared.token_ids)
         self.new_tokens = self.cached_tokens = self.preemptions = 0
         self.draft_tokens = self.accepted_draft_tokens = self.draft_steps = 0
-        self.draft: list[int] = []  # for the step that is planned
-        self.guesser = Guesser(sequence.tokens)
         self.prefilling = True
         self.admitted: float | None = None
-        self.finish_reason: FinishReason | None = None
-        self.error: str | None = None
-        self._occurrence = occurrence
-        self._released = released
-        self._stop_tokens = frozenset(stop for stop in request.stop if isinstance(stop, int))
+        self.paused_s = 0.0  # which its own clock leaves out
+        self.discarded = 0  # by endless generation
+        # Of the step that is planned:
+        self.draft: list[int] = []
+        self.outputs = 0
+        self.choosing = False  # whether it ends in new tokens
+
+        self.stop_tokens = frozenset(stop for stop in request.stop if isinstance(stop, int))
         if not request.ignore_eos:
-            self._stop_tokens |= eos_ids
-        self.sampler = self._make_sampler(vocabulary)
-        self._stream = TextStream(pieces, [stop for stop in request.stop if isinstance(stop, str)])
-        self._text: list[str] = []
-        self._logprobs: list[float] = []
-        self._times: list[float] = []  # of each token
+            self.stop_tokens |= vocabulary.eos_ids
+        self._sampler = samplers.make(
+            request, prompt_tokens=self.prompt_tokens, stop_tokens=self.stop_tokens, branches=self._branches()
+        )
+        self.answer = self._new_answer(prepared, vocabulary)
+        self._occurrence, self._healed = prepared.occurrence, prepared.healed
+        self._released, self._vocabulary = released, vocabulary
+        self._adapter, self._weights = adapter, adapter and adapter.weights
+        self._steering: Steering | None = None
+        self._steered = _is_steered(prepared)
+        self._shown = 0  # entries of the answer's texts
+        self._prompt_logprobs: list[float | None] = [None]
+        if request.prompt_logprobs and self.prompt_tokens > 1:
+            sequences[0].scored = 0
 
-    def commit(self, token: int, logprob: float, now: float) -> str:
-        """Keeps the token or ends the job, or both. Returns the text that can now be shown."""
-        if token < 0:
-            return self.end("error", SAMPLER_FAILURES[token])
-        if token in self._stop_tokens:
-            return self.end("stop_token")
-        self.sequence.tokens.append(token)
-        self._logprobs.append(logprob)
-        self._times.append(now)
-        self.new_tokens = count = self.new_tokens + 1
-        request = self.request
-        text = self._stream.push(token, count >= request.min_new_tokens)
-        self._text.append(text)
-        if self._stream.stopped:
-            return text + self.end("stop_string")
-        return text + self.end("length") if count == request.max_new_tokens else text
+    @property
+    def draft_room(self) -> int:
+        """Every drafted row must be one that the job would compute anyway."""
+        room = self.request.max_new_tokens - len(self.answer.tokens) - 1
+        if window := self.request.context_window:
+            return min(room, window - len(self.sequences[0].tokens) - 1)
+        return room
 
-    def end(self, reason: FinishReason, error: str | None = None) -> str:
-        """Returns the text that was held back."""
-        self.finish_reason, self.error = reason, error
-        self._text.append(self._stream.flush())
-        return self._text[-1]
+    def lost_pages(self) -> None:
+        self.prefilling = True
+
+    def spans(self) -> list[Span]:
+        first = self.sequences[0]
+        if first.scored is not None:
+            return [self._scoring_span(first, first.scored)]
+        self.choosing = first.stop == len(first.tokens)
+        if self.choosing:
+            return self._choosing_spans()
+        self.outputs = 0
+        return [self._span(each, 0) for each in self.sequences if each.stop > each.computed]
+
+    def absorb(self, pool: PagePool, sampled: list[int], logprobs: list[float], row: int, now: float) -> None:
+        """Takes the step's samples, of which its own start at `row`."""
+        if self.choosing:
+            self.prefilling = False
+            self._choose(pool, sampled, logprobs, row, now - self.paused_s)
+            return
+        for sequence in self.sequences:
+            pool.advance(sequence, sequence.stop)
+        if self.outputs:
+            self._prompt_logprobs += logprobs[row : row + self.outputs]
+            scored = len(self._prompt_logprobs) - 1
+            self.sequences[0].scored = scored if scored < self.prompt_tokens - 1 else None
+            if (lowest := min(sampled[row : row + self.outputs])) < 0:
+                self.answer.end("error", failure(lowest))
+
+    def take_text(self) -> str:
+        """The text that can be shown since the last call."""
+        answer, start = self.answer, self._shown
+        if answer.finish_reason:
+            self.new_tokens, self._shown = len(answer.tokens), len(answer.texts)
+        else:
+            self.new_tokens = self._shown = len(answer.tokens) - answer.held
+        return "".join(answer.texts[start : self._shown])
 
     def result(self, engine: Provenance, now: float, unix_offset: float) -> Result:
-        assert self.finish_reason is not None
-        request, tokens, times = self.request, self.sequence.tokens, self._times or [now]
+        request, answer = self.request, self.answer
+        assert answer.finish_reason is not None
+        now -= self.paused_s
+        times = answer.times or [now]
         admitted = now if self.admitted is None else self.admitted
         return Result(
             id=self.id,
             occurrence=self._occurrence,
             choice=request.choice or 0,
-            text="".join(self._text),
-            prompt_token_ids=tokens[: self.prompt_tokens].tolist(),
-            token_ids=tokens[self.prompt_tokens :].tolist(),
-            finish_reason=self.finish_reason,
-            error=self.error and located(self.error, request.origin),
+            text="".join(answer.texts),
+            prompt_token_ids=self.prompt.tolist(),
+            token_ids=answer.tokens.tolist(),
+            finish_reason=answer.finish_reason,
+            error=answer.error and located(answer.error, request.origin),
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self.cached_tokens,
-            new_tokens=self.new_tokens,
+            new_tokens=len(answer.tokens),
             draft_tokens=self.draft_tokens,
             accepted_draft_tokens=self.accepted_draft_tokens,
             draft_steps=self.draft_steps,
@@ -99,26 +151,129 @@ class Job:
             prefill_s=times[0] - admitted,
             decode_s=times[-1] - times[0],
             itl_ms=[round((later - earlier) * 1000, 3) for earlier, later in pairwise(times)],
-            logprobs=self._logprobs if request.logprobs else None,
+            logprobs=answer.logprobs if request.logprobs else None,
+            top_logprobs=[outcome.top for outcome in answer.outcomes] if request.top_logprobs else None,
+            prompt_logprobs=self._prompt_logprobs if request.prompt_logprobs else None,
             meta=request.meta,
             request=request.to_fields(),
+            adapter=self._adapter.key if self._adapter else None,
             engine=engine,
         )
 
-    def _make_sampler(self, vocabulary: int) -> _cpu.Sampler:
-        request = self.request
-        assert request.seed is not None
-        return _cpu.Sampler(
-            **{
-                name: getattr(request.sampling, name)
-                for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-            },
-            vocabulary=vocabulary,
-            seed=request.seed % 2**64,
-            logprobs=request.logprobs,
-            blocked=list(self._stop_tokens),
-            blocked_before=self.prompt_tokens + request.min_new_tokens,
+    def _branches(self) -> int:
+        return 0
+
+    def _new_answer(self, prepared: Prepared, vocabulary: Vocabulary) -> Answer:
+        request, grammar = self.request, None
+        skipped = 0 if prepared.healed is None else len(vocabulary.pieces[prepared.healed])
+        stream = TextStream(
+            vocabulary.pieces, [stop for stop in request.stop if isinstance(stop, str)], skipped
         )
+        if prepared.constraint:
+            prefix = request.forced_prefix is not None
+            grammar = Grammar(prepared.constraint, vocabulary, self.stop_tokens, prefix=prefix)
+        return Answer(request, self.stop_tokens, stream, grammar)
+
+    def _span(self, sequence: Sequence, outputs: int, steering: Steering | None = None) -> Span:
+        return Span(
+            sequence.tokens,
+            sequence.computed,
+            sequence.stop,
+            self.draft,
+            sequence.pages,
+            outputs,
+            self._sampler,
+            steering,
+            self._weights,
+        )
+
+    def _scoring_span(self, first: Sequence, scored: int) -> Span:
+        """The prompt's last row is left for a step of its own, so that no span both scores and draws."""
+        for other in self.sequences[1:]:
+            other.stop = other.computed
+        first.stop = min(first.stop, self.prompt_tokens - 1)
+        self.choosing, self.outputs = False, max(first.stop - scored, 0)
+        return self._span(first, self.outputs)
+
+    def _choosing_spans(self) -> list[Span]:
+        if self._steered:
+            self._steering = self._steer(self.answer)
+        self.outputs = 1 + len(self.draft)
+        spans = [self._span(self.sequences[0], self.outputs, self._steering)]
+        if len(self.sequences) > 1:
+            spans.append(self._span(self.sequences[1], 1))
+            spans[1].sampler, self.outputs = None, 2
+        return spans
+
+    def _steer(self, answer: Answer) -> Steering:
+        masks = answer.grammar.masks(self.draft) if answer.grammar else None
+        if self._healed is not None and not answer.tokens:
+            masks = self._vocabulary.open_masks(1 + len(self.draft))
+            masks[0] = 0
+            set_allowed(masks[0], self._vocabulary.extensions(self._healed), True)
+        excluded = answer.excluded.get(len(answer.tokens), ())
+        state = answer.outcomes[-1].state if answer.outcomes else None
+        return Steering(masks, excluded, self.discarded, state, len(self._prompts) > 1)
+
+    def _choose(
+        self, pool: PagePool, sampled: list[int], logprobs: list[float], row: int, now: float
+    ) -> None:
+        answer, draft, accepted = self.answer, self.draft, 0
+        before = len(answer.tokens)
+        outcomes = self._steering.outcomes if self._steering else None
+        while (
+            (
+                going := answer.commit(
+                    sampled[row], logprobs[row], outcomes[accepted] if outcomes else None, now
+                )
+            )
+            and accepted < len(draft)
+            and draft[accepted] == sampled[row]
+        ):
+            accepted, row = accepted + 1, row + 1
+        if draft:
+            self.draft_steps += 1
+            self.draft_tokens += len(draft)
+            self.accepted_draft_tokens += accepted
+            self.draft = []
+        rewound = not (going or answer.finish_reason)
+        if rewound or (self.request.endless and going and self._discards() != self.discarded):
+            self._rebuild(pool, accepted)
+            return
+        for sequence in self.sequences:
+            sequence.tokens += answer.tokens[before:]
+            pool.advance(sequence, sequence.stop + accepted)
+
+    def _discards(self) -> int:
+        """How many tokens endless generation has dropped. The number of tokens alone decides it."""
+        window, discard = self.request.context_window, self.request.discard
+        if not (window and discard):
+            return 0
+        return max((self.prompt_tokens + len(self.answer.tokens) - window) // discard + 1, 0) * discard
+
+    def _rebuild(self, pool: PagePool, accepted: int) -> None:
+        """Brings the sequences in line with an answer that was rewound, or that outgrew its window."""
+        keep, discarded = self.request.keep or 0, self._discards()
+        self.prefilling = discarded != self.discarded
+        self.discarded = discarded
+        for sequence, prompt in zip(self.sequences, self._prompts, strict=True):
+            sequence.tokens = prompt + self.answer.tokens
+            del sequence.tokens[keep : keep + discarded]
+            valid = min(sequence.stop + accepted, len(sequence.tokens) - 1)
+            pool.truncate(sequence, min(valid, keep) if self.prefilling else valid)
+
+
+def _is_steered(prepared: Prepared) -> bool:
+    request = prepared.request
+    return bool(
+        prepared.constraint
+        or prepared.negative_ids
+        or request.token_healing
+        or request.banned_strings
+        or request.top_logprobs
+        or request.endless
+        or request.sampling.mirostat_tau
+    )
 
 
 def located(message: str, origin: str | None) -> str:

@@ -24,21 +24,42 @@ class Pieces(dict[int, str]):
 
 
 class TextStream:
-    __slots__ = ("_held", "_pieces", "_stops", "_unfinished", "_unfinished_shown", "stopped")
+    __slots__ = (
+        "_held",
+        "_pieces",
+        "_skipped",
+        "_stops",
+        "_unfinished",
+        "_unfinished_shown",
+        "new",
+        "stopped",
+    )
 
-    def __init__(self, pieces: Pieces, stops: Sequence[str]):
+    def __init__(self, pieces: Pieces, stops: Sequence[str], skipped: int = 0):
+        """The first `skipped` characters belong to the prompt."""
         self._pieces = pieces
         self._stops = stops
+        self._skipped = skipped
         self._unfinished: list[int] = []  # tokens whose text ends inside a character
         self._unfinished_shown = 0  # the whole characters before it
         self._held = ""  # the possible start of a stop string
+        self.new = ""  # the characters that the last token completed
         self.stopped = False
+
+    def copy(self) -> "TextStream":
+        twin = TextStream(self._pieces, self._stops, self._skipped)
+        twin._unfinished, twin._unfinished_shown = self._unfinished.copy(), self._unfinished_shown
+        twin._held = self._held
+        return twin
 
     def push(self, token: int, may_stop: bool) -> str:
         """The text that this token lets out."""
         text = self._pieces[token]
         if self._unfinished or BROKEN in text:
             text = self._whole_characters(token)
+        if self._skipped:
+            text, self._skipped = text[self._skipped :], max(self._skipped - len(text), 0)
+        self.new = text
         return self._before_stops(text, may_stop) if self._stops else text
 
     def flush(self) -> str:

@@ -31,7 +31,6 @@ class _Config(Struct, kw_only=True):
     """The defaults are those of transformers, which may leave them out of the file."""
 
     vocab_size: Size
-    max_position_embeddings: Size
     hidden_size: Size = 4096
     intermediate_size: Size = 11008
     num_hidden_layers: Size = 32
@@ -49,10 +48,11 @@ class Llama:
     def __init__(self, checkpoint: Checkpoint):
         model = checkpoint.name
         config = self._config = checked(checkpoint.config, _Config, f"{model}: config.json")
+        self._context_tokens = checkpoint.context_tokens
         for name, supported in FIXED_SETTINGS.items():
             if (value := checkpoint.config.get(name, supported[0])) not in supported:
                 raise CheckpointError(f"{model}: {name} {value!r} is not supported")
-        if 0 < config.sliding_window < config.max_position_embeddings:
+        if 0 < config.sliding_window < checkpoint.context_tokens:
             raise CheckpointError(f"{model}: sliding_window {config.sliding_window} is not supported")
         heads = config.num_attention_heads
         kv_heads = config.num_key_value_heads or heads
@@ -89,7 +89,7 @@ class Llama:
                 LOGITS: config.vocab_size,
             },
             attention=self._attention,
-            context_tokens=config.max_position_embeddings,
+            context_tokens=self._context_tokens,
         )
 
     def _layer(self, weights: Weights, layer: int) -> list[Op]:

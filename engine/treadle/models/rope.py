@@ -55,7 +55,7 @@ ROPE_TYPES: dict[str, type[_Default]] = {"default": _Default, "linear": _Linear,
 
 
 def rotary_frequencies(checkpoint: Checkpoint, head_width: int) -> tuple[float, ...]:
-    settings = {"original_max_position_embeddings": checkpoint.context_tokens}
+    settings = {"original_max_position_embeddings": checkpoint.config["max_position_embeddings"]}
     settings |= checkpoint.config["rope_parameters"]
     rope_type = str(settings.pop("rope_type"))
     if rope_type not in ROPE_TYPES:
@@ -69,6 +69,7 @@ def rotary_frequencies(checkpoint: Checkpoint, head_width: int) -> tuple[float, 
     rope = checked(settings, ROPE_TYPES[rope_type], f"{checkpoint.name}: {rope_type} RoPE in config.json")
 
     exponents = np.arange(0, head_width, 2, dtype=np.float32) / head_width
+    theta = rope.rope_theta * checkpoint.rope_alpha ** (head_width / max(head_width - 2, 1))
     # Raised in float64 and then rounded, which gives the same bits on every processor.
-    periods = (float(np.float32(rope.rope_theta)) ** exponents.astype(np.float64)).astype(np.float32)
-    return tuple(rope.scale(1 / periods).tolist())
+    periods = (float(np.float32(theta)) ** exponents.astype(np.float64)).astype(np.float32)
+    return tuple((rope.scale(1 / periods) / checkpoint.rope_scale).tolist())

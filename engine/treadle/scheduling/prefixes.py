@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect_left, insort
 
-ROOT = -1  # the parent of every first page
+Parent = int | str  # a page, or for a first page the root that its sequence names
 TOKEN_BYTES = array("i").itemsize
 
 
@@ -14,21 +14,25 @@ class PrefixIndex:
     """
 
     def __init__(self) -> None:
-        self._children: dict[int, list[tuple[bytes, int]]] = {}
-        self._entries: dict[int, tuple[int, bytes]] = {}
+        self._children: dict[Parent, list[tuple[bytes, int]]] = {}
+        self._entries: dict[int, tuple[Parent, bytes]] = {}
 
     def __contains__(self, page: int) -> bool:
         return page in self._entries
 
-    def best_match(self, parent: int, tokens: "array[int]") -> tuple[int, int]:
+    def length(self, page: int) -> int:
+        """How many of its tokens can be found."""
+        return len(self._entries[page][1]) // TOKEN_BYTES if page in self._entries else 0
+
+    def best_match(self, parent: Parent, tokens: "array[int]") -> tuple[int, int]:
         """How many of the tokens the best child of `parent` starts with, and that page."""
         content = tokens.tobytes()
         siblings = self._children.get(parent, [])
         place = bisect_left(siblings, (content,))
         neighbours = siblings[max(place - 1, 0) : place + 1]
-        return max(((_common_tokens(content, other), page) for other, page in neighbours), default=(0, ROOT))
+        return max(((_common_tokens(content, other), page) for other, page in neighbours), default=(0, -1))
 
-    def add(self, page: int, parent: int, tokens: "array[int]") -> None:
+    def add(self, page: int, parent: Parent, tokens: "array[int]") -> None:
         content = tokens.tobytes()
         self._entries[page] = parent, content
         insort(self._children.setdefault(parent, []), (content, page))

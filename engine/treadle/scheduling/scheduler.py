@@ -1,12 +1,14 @@
 """Spends each step's token budget on the gaps between what sequences know and what they have computed."""
 
-from collections import OrderedDict
+from bisect import insort
 from itertools import islice
+from typing import Generic
 
 from msgspec import Struct
 
 from treadle.events import Waiting
-from treadle.scheduling.pages import PagePool, Sequence
+from treadle.scheduling.pages import Match, PagePool, Sequence
+from treadle.scheduling.queue import G, Queue
 
 # How often later jobs may start ahead of one that cannot, and how far back they are looked for.
 MOST_OVERTAKES = 8
@@ -15,89 +17,115 @@ LOOKAHEAD = 32
 PREFIX_WORTH_WAITING_FOR = 16
 
 
-class Plan(Struct):
-    budget: int  # tokens left over
-    sequences: list[Sequence] = []  # each goes from `computed` to `stop`
-    admitted: list[Sequence] = []
+class Plan(Struct, Generic[G]):
+    budget: int = 0  # tokens left over
+    groups: list[G] = []  # each of their sequences goes from `computed` to `stop`
+    admitted: list[G] = []
     copies: list[tuple[int, int]] = []  # pages, to be copied in order before the step
     waits: list[Waiting] = []  # reasons that changed
-    queue_reason: str = ""  # for the waiting sequences that have none of their own
+    queue_reason: str = ""  # for the waiting groups that have none of their own
 
 
-class Scheduler:
-    """A sequence starts only with budget left over, so all that run get work in every step.
+class Scheduler(Generic[G]):
+    """A token of the budget is set aside for each sequence of a running group, so all get work in every step.
 
-    The first of them is never preempted, and every sequence fits in the pool alone, so every step advances.
+    The first of them is preempted only for a higher priority, and every group fits in the pool alone,
+    so every step advances.
     """
 
     def __init__(self, pool: PagePool, *, max_batch: int, step_tokens: int):
         self.pool = pool
-        self.running: list[Sequence] = []  # in order of admission
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: list[G] = []  # by priority, and then in order of admission
+        self.waiting: Queue[G] = Queue()
         self._max_batch = max_batch
         self._step_tokens = step_tokens
-        self._explained: set[Sequence] = set()  # waiting for reasons of their own
+        self._set_aside = 0
+        self._explained: set[G] = set()  # waiting for reasons of their own
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+    def add(self, group: G, *, first: bool = False) -> None:
+        self.waiting.add(group, first=first)
 
-    def remove(self, sequence: Sequence) -> None:
-        if sequence in self.waiting:
-            del self.waiting[sequence]
-            self._explained.discard(sequence)
-        else:
-            self.running.remove(sequence)
+    def remove(self, group: G) -> None:
+        group.reason = ""
+        if group in self.waiting:
+            self.waiting.remove(group)
+            self._explained.discard(group)
+            return
+        self.running.remove(group)
+        self._set_aside -= group.width
+        for sequence in group.sequences:
             self.pool.release(sequence)
+        group.lost_pages()
 
-    def plan(self) -> Plan:
-        plan = Plan(self._step_tokens)
+    def plan(self) -> Plan[G]:
+        plan: Plan[G] = Plan(self._step_tokens - self._set_aside)
+        if self.waiting:
+            self._rush(next(iter(self.waiting)), plan)
         page_tokens = self.pool.page_tokens
-        for sequence in self.running:  # preemption shortens the list from its far end
-            known = len(sequence.tokens)
-            if known > len(sequence.pages) * page_tokens and not self._make_room(sequence, plan):
-                break
-            self._schedule(sequence, plan)
+        for group in self.running:  # preemption shortens the list from its far end
+            for sequence in group.sequences:
+                cramped = sequence.borrowed or len(sequence.tokens) > len(sequence.pages) * page_tokens
+                if cramped and not self._make_room(group, sequence, plan):
+                    break
+            else:
+                self._schedule(group, plan)
         if self.waiting:
             self._admit(plan)
         return plan
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
-        """Records a step's work. Slots past `computed` held drafts that were not kept."""
-        page_tokens, before = self.pool.page_tokens, sequence.computed
-        sequence.computed = computed
-        if computed - before > 1 or computed % page_tokens == 0:
-            self.pool.publish(sequence)
-        if (len(sequence.pages) - 1) * page_tokens >= len(sequence.tokens):
-            self.pool.shrink(sequence, len(sequence.tokens))
+    def _schedule(self, group: G, plan: Plan[G]) -> None:
+        budget = plan.budget + group.width
+        left = budget
+        for sequence in group.sequences:
+            sequence.stop = len(sequence.tokens)
+            left -= sequence.stop - sequence.computed
+        if left < 0:  # none may finish before the others
+            left = budget
+            for sequence in group.sequences:
+                sequence.stop = min(sequence.stop - 1, sequence.computed + left)
+                left -= sequence.stop - sequence.computed
+        plan.budget = left
+        plan.groups.append(group)
 
-    def _schedule(self, sequence: Sequence, plan: Plan) -> None:
-        rows = min(len(sequence.tokens) - sequence.computed, plan.budget)
-        sequence.stop = sequence.computed + rows
-        plan.budget -= rows
-        plan.sequences.append(sequence)
-
-    def _make_room(self, sequence: Sequence, plan: Plan) -> bool:
-        """Preempts the youngest until the sequence has its next page. False if it was the youngest itself."""
-        while not self.pool.grow(sequence, len(sequence.tokens)):
-            victim = self.running[-1]
-            self.remove(victim)
-            self.add(victim)
-            self.waiting.move_to_end(victim, last=False)
-            victim.passed_over = MOST_OVERTAKES  # it has been set back once already
-            victim.preempted = True
-            victim.reason = f"preempted: all {self.pool.size} pages were in use"
-            self._explained.add(victim)
-            plan.waits.append(Waiting(victim.job, victim.reason, preempted=True))
-            if victim is sequence:
+    def _make_room(self, group: G, sequence: Sequence, plan: Plan[G]) -> bool:
+        """Preempts the youngest until the sequence can be written. False if that was its own group."""
+        while not self.pool.prepare(sequence, plan.copies):
+            if self._preempt(f"all {self.pool.size} pages were in use", plan) is group:
                 return False
         return True
 
-    def _admit(self, plan: Plan) -> None:
-        reasons: dict[Sequence, str] = {}
+    def _preempt(self, cause: str, plan: Plan[G]) -> G:
+        victim = self.running[-1]
+        self.remove(victim)
+        self.add(victim, first=True)
+        victim.passed_over = MOST_OVERTAKES  # it has been set back once already
+        victim.preempted = True
+        victim.reason = f"preempted: {cause}"
+        self._explained.add(victim)
+        plan.budget += victim.width
+        plan.waits.append(Waiting(victim.number, victim.reason, preempted=True))
+        return victim
+
+    def _rush(self, group: G, plan: Plan[G]) -> None:
+        """Starts a group before those of a lower priority get the budget, and in their place if need be."""
+        while self.running and self.running[-1].priority < group.priority:
+            matches = [self.pool.match(sequence) for sequence in group.sequences]
+            if self._why_prefix_is_awaited(group, matches[0]):
+                return
+            if len(self.running) < self._max_batch and not self._why_no_room(group, matches, plan):
+                self._start(group, matches[0], plan)
+                return
+            self._preempt(f"job {group.number} has a higher priority", plan)
+
+    def _admit(self, plan: Plan[G]) -> None:
+        reasons: dict[G, str] = {}
         plan.queue_reason = self._why_none_can_start(plan)
-        for sequence in [] if plan.queue_reason else list(islice(self.waiting, LOOKAHEAD + plan.budget)):
-            if reason := self._try_to_start(sequence, plan):
-                reasons[sequence] = reason
+        for group in [] if plan.queue_reason else list(islice(self.waiting, LOOKAHEAD + plan.budget)):
+            if reasons and (ahead := next(iter(reasons))).priority > group.priority:
+                plan.queue_reason = f"behind job {ahead.number}, which has a higher priority"
+                break
+            if reason := self._try_to_start(group, plan):
+                reasons[group] = reason
             else:
                 for overtaken in reasons:
                     overtaken.passed_over += 1
@@ -105,57 +133,73 @@ class Scheduler:
             if plan.queue_reason:
                 break
 
-        for sequence in sorted(self._explained | reasons.keys(), key=lambda sequence: sequence.job):
-            reason = reasons.get(sequence, "")
-            if sequence.preempted:
-                reason = f"preempted to free its pages; {reason or plan.queue_reason}"
-            elif reason and sequence.passed_over:
-                reason += f", passed over {sequence.passed_over}x"
-            if reason != sequence.reason:
-                sequence.reason = reason
-                plan.waits.append(Waiting(sequence.job, reason))
+        for group in sorted(self._explained | reasons.keys(), key=lambda group: group.number):
+            reason = reasons.get(group, "")
+            if group.preempted:
+                reason = f"preempted to make room; {reason or plan.queue_reason}"
+            elif reason and group.passed_over:
+                reason += f", passed over {group.passed_over}x"
+            if reason != group.reason:
+                group.reason = reason
+                plan.waits.append(Waiting(group.number, reason))
         self._explained = set(reasons)
 
-    def _why_none_can_start(self, plan: Plan) -> str:
+    def _try_to_start(self, group: G, plan: Plan[G]) -> str:
+        """Returns why it cannot, or "" once it has."""
+        matches = [self.pool.match(sequence) for sequence in group.sequences]
+        reason = self._why_prefix_is_awaited(group, matches[0]) or self._why_no_room(group, matches, plan)
+        if not reason:
+            self._start(group, matches[0], plan)
+            self._schedule(group, plan)
+        return reason
+
+    def _start(self, group: G, first_match: Match, plan: Plan[G]) -> None:
+        first, *others = group.sequences
+        self.pool.attach(first, first_match, plan.copies)
+        for sequence in others:  # matched again, since the one before may have evicted its pages
+            self.pool.attach(sequence, self.pool.match(sequence), plan.copies)
+        self.remove(group)
+        insort(self.running, group, key=lambda group: -group.priority)
+        self._set_aside += group.width
+        plan.budget -= group.width
+        plan.admitted.append(group)
+
+    def _why_none_can_start(self, plan: Plan[G]) -> str:
         if len(self.running) >= self._max_batch:
             return f"the batch is full ({self._max_batch} running)"
         if plan.budget > 0:
             return ""
-        last = plan.sequences[-1]
-        if len(last.tokens) - last.computed > 1:
-            return f"job {last.job}'s prompt is using the step's {self._step_tokens} tokens"
+        for group in plan.groups[::-1]:
+            if any(len(sequence.tokens) - sequence.computed > 1 for sequence in group.sequences):
+                return f"job {group.number}'s prompt is using the step's {self._step_tokens} tokens"
         return f"running jobs use all of the step's {self._step_tokens} tokens"
 
-    def _try_to_start(self, sequence: Sequence, plan: Plan) -> str:
-        """Returns why it cannot, or "" once it has."""
-        pool = self.pool
-        match = pool.match(sequence.tokens)
-        shared = match.tokens + PREFIX_WORTH_WAITING_FOR
-        if shared < len(sequence.tokens):
-            prefix = sequence.tokens[:shared]
-            for other in plan.sequences:
-                if (
-                    other.computed < shared
-                    and other.stop - other.computed > 1
-                    and other.tokens[:shared] == prefix
-                ):
-                    return f"job {other.job} is computing their shared prefix"
-        if (needed := pool.pages_needed(sequence, match)) > pool.available:
-            return f"needs {needed} page{'s' * (needed > 1)}, {pool.available} free"
+    def _why_prefix_is_awaited(self, group: G, match: Match) -> str:
+        sequence, shared = group.sequences[0], match.tokens + PREFIX_WORTH_WAITING_FOR
+        if shared > sequence.reusable():
+            return ""
+        prefix = sequence.tokens[:shared]
+        for other in self.running:
+            theirs = other.sequences[0]
+            if (
+                theirs.computed < min(shared, len(theirs.tokens) - 1)
+                and theirs.root == sequence.root
+                and theirs.tokens[:shared] == prefix
+            ):
+                return f"job {other.number} is computing their shared prefix"
+        return ""
 
-        if copy := pool.attach(sequence, match):
-            plan.copies.append(copy)
-        del self.waiting[sequence]
-        self._explained.discard(sequence)
-        sequence.reason = ""
-        self.running.append(sequence)
-        plan.admitted.append(sequence)
-        self._schedule(sequence, plan)
+    def _why_no_room(self, group: G, matches: list[Match], plan: Plan[G]) -> str:
+        free = min(plan.budget, self._step_tokens - self._set_aside)
+        if group.width > free:
+            return f"needs {group.width} of the step's {self._step_tokens} tokens, {free} free"
+        if (needed := sum(map(self.pool.pages_needed, group.sequences, matches))) > self.pool.available:
+            return f"needs {needed} page{'s' * (needed > 1)}, {self.pool.available} free"
         return ""
 
 
-def _why_none_may_overtake(stuck: dict[Sequence, str]) -> str:
-    for sequence in stuck:
-        if sequence.passed_over >= MOST_OVERTAKES or len(stuck) >= LOOKAHEAD:
-            return f"behind job {sequence.job}, which must start first"
+def _why_none_may_overtake(stuck: dict[G, str]) -> str:
+    for group in stuck:
+        if group.passed_over >= MOST_OVERTAKES or len(stuck) >= LOOKAHEAD:
+            return f"behind job {group.number}, which must start first"
     return ""

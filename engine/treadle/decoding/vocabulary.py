@@ -1,0 +1,67 @@
+"""A model's tokens as text and as bytes, and sets of them as masks."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.checkpoint import Checkpoint
+from treadle.decoding.text import BROKEN, Pieces
+from treadle.errors import RequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+Masks = NDArray[np.int32]  # [rows, words], as in `Steering`
+
+
+class Vocabulary:
+    def __init__(self, checkpoint: Checkpoint):
+        self._tokenizer = checkpoint.tokenizer
+        self.eos_ids = checkpoint.eos_ids
+        self.size: int = min(checkpoint.tokenizer.size, checkpoint.config["vocab_size"])
+        self.pieces = Pieces(checkpoint.tokenizer)
+
+    @cached_property
+    def for_grammars(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer  # few runs need it
+
+        eos_ids = sorted(token for token in self.eos_ids if token < self.size)
+        try:
+            return LLTokenizer(self._tokenizer.serialised(), eos_token=eos_ids or None)
+        except ValueError as error:
+            raise RequestError(
+                f"constraints and `token_healing` cannot use this tokenizer: {error}"
+            ) from None
+
+    def open_masks(self, rows: int) -> Masks:
+        return np.full((rows, -(-self.for_grammars.vocab_size // 32)), -1, np.int32)
+
+    def can_heal(self, token: int) -> bool:
+        """A special token, or a part of a character, is the start of no other token."""
+        return bool(self.pieces[token]) and BROKEN not in self.pieces[token]
+
+    def extensions(self, token: int) -> Iterable[int]:
+        """The tokens whose text starts with this one's."""
+        start, spellings = self.for_grammars.decode_bytes([token]), self._spellings
+        following = (spellings[place] for place in range(bisect_left(spellings, (start,)), len(spellings)))
+        return [other for _, other in takewhile(lambda entry: entry[0].startswith(start), following)]
+
+    @cached_property
+    def _spellings(self) -> list[tuple[bytes, int]]:
+        tokens = set(range(self.size)).difference(self._tokenizer.special_ids.values())
+        return sorted((self.for_grammars.decode_bytes([token]), token) for token in tokens)
+
+
+def allows(mask: Masks, token: int) -> bool:
+    return bool(mask.item(token >> 5) >> (token & 31) & 1)
+
+
+def set_allowed(mask: Masks, tokens: Iterable[int], allowed: bool) -> None:
+    bits = np.unpackbits(mask.view(np.uint8), bitorder="little")
+    bits[list(tokens)] = allowed
+    mask[:] = np.packbits(bits, bitorder="little").view(np.int32)
