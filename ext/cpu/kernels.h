@@ -148,6 +148,7 @@ struct Kernels {
     bool (*chunk_peaks)(Chunks);
     // The mass of each chunk, where a logit's is exp((logit - peak) * sharpness).
     void (*chunk_masses)(Chunks, float peak, float sharpness, float* masses);
+    // A sharpness of 0 only counts.
     Tally (*tally)(Chunks, Ring, float peak, float sharpness);
     // Writes the indices of the logits in the ring, in order, and counts them.
     int (*collect)(Chunks, Ring, int32_t* indices);

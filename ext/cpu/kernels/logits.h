@@ -63,7 +63,24 @@ void chunk_masses(Chunks row, float peak, float sharpness, float* masses) {
     }
 }
 
+int count_ring(Chunks row, Ring ring) {
+    const RingTest test(ring);
+    Ints counts{};
+    for (int start = 0; start < row.count; start += kChunkLogits) {
+        if (test.misses(*row.peaks++)) continue;
+        Ints count{};
+        each_vector_of_chunk(row.logits + start, row.count - start, -kInfinity,
+                             [&](Floats x, int) { count -= test.holds(x); });
+        counts += count;
+    }
+    return sum_lanes(counts)[0];
+}
+
 Tally tally(Chunks row, Ring ring, float peak, float sharpness) {
+    if (sharpness == 0) {
+        const int count = count_ring(row, ring);
+        return {float(count), 0, count};
+    }
     const RingTest test(ring);
     Floats masses{}, moments{};
     Ints counts{};

@@ -52,10 +52,14 @@ bool Scores::survey() {
     return finite;
 }
 
+// The peaks are few enough to have peaks of their own.
 void Scores::find_peak() {
-    float peak = -INFINITY;
-    for (float each : peaks_) peak = std::max(peak, each);
-    peak_ = peak;
+    peak_ = -INFINITY;
+    for (size_t first = 0; first < peaks_.size(); first += kChunkLogits) {
+        float peak;
+        kernels_.chunk_peaks({&peaks_[first], &peak, int(std::min<size_t>(peaks_.size() - first, kChunkLogits))});
+        peak_ = std::max(peak_, peak);
+    }
 }
 
 Candidate Scores::best() const {
