@@ -79,8 +79,14 @@ public:
                           {hold(bias, matrix.panel_count * kPanelColumns), gated, accumulate}});
     }
 
+    void adapt(Adapter& adapter, size_t op, Array<float> down, Array<float> up) const {
+        require(down.ndim() == 2 && up.ndim() == 2 && up.shape(1) == down.shape(0), "the ranks must agree");
+        runner.adapt(adapter, op, {down.data(), size_t(down.size())}, {up.data(), size_t(up.size())},
+                     int(down.shape(0)));
+    }
+
     py::tuple sample(const py::list& objects) {
-        const Spans batch(objects);
+        const Spans batch(objects, true);
         return batch.report(without_gil([&] {
             return sample_rows(processor_.kernels, processor_.pool, batch.spans,
                                {runner.run(batch.spans), runner.output_width()});
@@ -88,7 +94,7 @@ public:
     }
 
     Array<float> logits(const py::list& objects) {
-        const Spans batch(objects);
+        const Spans batch(objects, true);
         const Rows rows = without_gil([&] { return runner.run(batch.spans); });
         const py::ssize_t width = runner.output_width();
         Array<float> result({batch.outputs, width});
@@ -144,6 +150,8 @@ PYBIND11_MODULE(_cpu, module) {
         .def("quantise", &Processor::quantise, "weights"_a, "bits"_a, "group"_a, "has_offsets"_a,
              "rotated"_a);
 
+    py::class_<Adapter>(module, "Adapter");
+
     py::class_<BoundRunner>(module, "Runner")
         .def(py::init<Processor&, const std::vector<int>&, CacheShape, std::vector<float>, Array<uint8_t>>(),
              py::keep_alive<1, 2>(), "processor"_a, "widths"_a, "shape"_a, "frequencies"_a,
@@ -160,6 +168,10 @@ PYBIND11_MODULE(_cpu, module) {
              [](BoundRunner& self, std::vector<int> buffers) {
                  self.runner.add(KeepOutputs{std::move(buffers)});
              })
+        .def(
+            "new_adapter", [](const BoundRunner& self) { return Adapter(&self.runner); },
+            py::keep_alive<0, 1>())
+        .def("adapt", &BoundRunner::adapt)
         .def("sample", &BoundRunner::sample)
         .def("logits", &BoundRunner::logits)
         .def_property_readonly("seconds", [](const BoundRunner& self) { return self.runner.seconds; });

@@ -10,11 +10,12 @@ namespace treadle {
 
 class Spans {
 public:
-    explicit Spans(const py::list& objects) {
+    // Other executors' adapters are of their own types, and sampling does not need them.
+    explicit Spans(const py::list& objects, bool with_adapters = false) {
         static const py::handle kTokens = intern("tokens"), kStart = intern("start"), kStop = intern("stop"),
                                 kDraft = intern("draft"), kPages = intern("pages"),
                                 kOutputs = intern("outputs"), kSampler = intern("sampler"),
-                                kSteering = intern("steering");
+                                kSteering = intern("steering"), kAdapter = intern("adapter");
         spans.reserve(objects.size());
         for (py::handle object : objects) {
             const Tokens tokens = views_.emplace_back(object.attr(kTokens)).values();
@@ -30,6 +31,7 @@ public:
             if (size_t(stop) < tokens.size()) span.next = tokens[stop];
             if (const py::object steering = object.attr(kSteering); !steering.is_none())
                 steer(span, steering);
+            if (with_adapters) span.adapter = object.attr(kAdapter).cast<const Adapter*>();
             outputs += span.outputs;
         }
     }

@@ -8,8 +8,9 @@ target_compile_features(treadle_flags INTERFACE cxx_std_20)
 # Exact replay needs every tile shape to round alike, so the compiler may not fuse multiplies and adds.
 target_compile_options(treadle_flags INTERFACE -ffp-contract=off -fno-math-errno -Wall)
 
-add_library(treadle_cpu STATIC batch.cpp dispatch.cpp pool.cpp runner.cpp sampling/adjustments.cpp sampling/chain.cpp
-            sampling/cuts.cpp sampling/history.cpp sampling/scores.cpp sampling/step.cpp)
+add_library(treadle_cpu STATIC adapter.cpp batch.cpp dispatch.cpp pool.cpp runner.cpp runner_adapters.cpp
+            sampling/adjustments.cpp sampling/chain.cpp sampling/cuts.cpp sampling/history.cpp
+            sampling/scores.cpp sampling/step.cpp)
 target_link_libraries(treadle_cpu PUBLIC treadle_flags Threads::Threads)
 
 function(add_instruction_set name)

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "adapter.h"
 #include "pool.h"
 #include "sampling/sampler.h"
 
@@ -28,6 +29,7 @@ struct Span {
     const Sampler* sampler;
     std::optional<int32_t> next = {};  // the token after `known`, if that is settled
     Steering steering = {};
+    const Adapter* adapter = nullptr;
 
     int rows() const { return int(known.size() + draft.size()) - start; }
 };

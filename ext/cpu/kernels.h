@@ -11,14 +11,21 @@
 namespace treadle {
 
 constexpr int kPanelColumns = 32;
-constexpr int kBlockInputs = 64;  // groups and rotations cover whole blocks
+constexpr int kHalfPanel = kPanelColumns / 2;
+constexpr int kBlockInputs = 64;  // rotations cover whole blocks, and groups that do are the quickest
+constexpr int kPieceInputs = 16;  // any group is whole pieces
 constexpr int kLineBytes = 64;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadWidth = 256;
 constexpr int kChunkLogits = 128;
+constexpr int kRanksAtOnce = 4;
+
+// Of floats.
+inline __attribute__((always_inline)) size_t padded_to_lines(size_t count) { return (count + 15) / 16 * 16; }
 
 // weight = scale * (code - middle - offset), with a scale and an optional offset for each group of inputs.
-// Codes of 4 and 8 bits are unsigned around a middle of 8 and 128; those of 16 are signed.
+// Codes of 4 and 8 bits are unsigned around a middle of 8 and 128; those of 16 are signed, and a group of
+// them must have a Euclidean length under sqrt(2 ** 31).
 //
 // A panel holds 32 outputs, group after group: codes, 32 scales, 32 offsets. Codes come in steps of one
 // 32-bit word an output, so that each lane owns an output and nothing is summed across lanes. At 4 bits
@@ -129,12 +136,22 @@ struct Kernels {
     // `values` is one output's weights, and is overwritten. Codes are int16 at 16 bits, else a byte each.
     void (*quantise_weights)(float* values, const Matrix& format, void* codes, float* scales, float* offsets);
 
-    // Inputs from `first` up to `end`, which are whole groups. `scratch` has room for `matrix.inputs` floats.
+    // Inputs from `first` up to `end`, which are whole groups. `scratch` has room for `matrix.inputs` floats
+    // and a block more.
     void (*quantise_row)(const float* source, const Prologue&, const Matrix&, const Activations&, int row,
                          int first, int end, float* scratch);
     // One panel for some rows, fetching the next weights meanwhile.
     void (*multiply_panel)(const Matrix&, int panel, const Activations&, int first_row, int end_row,
                            const Epilogue&, Rows target, Upcoming);
+
+    // The listed rows times some ranks of a LowRank's `down`.
+    void (*reduce_rows)(const float* down, int first_rank, int end_rank, const Prologue&, const int* rows,
+                        int count, Rows source, Rows reduced);
+    // Adds the listed rows times `up` to half a panel of `sums`, which is [row][kPanelColumns].
+    void (*expand_rows)(const float* up, int ranks, const int* rows, int count, Rows reduced, float* sums);
+    // The epilogue alone.
+    void (*finish_panel)(const float* sums, int panel, int first_row, int end_row, const Epilogue&,
+                         Rows target);
 
     // `turn` is the row's cosines, then its sines.
     void (*rotate_and_store)(const CacheLayer&, int kv_head, float* row, const float* turn, Position);

@@ -47,7 +47,8 @@ Overloaded(Cases...) -> Overloaded<Cases...>;
 Matrix describe_matrix(int outputs, int inputs, int bits, int group, bool has_offsets, bool rotated) {
     require(bits == 4 || bits == 8 || (bits == 16 && !has_offsets),
             "codes have 4 or 8 bits, or 16 with no offset");
-    require(group > 0 && group % kBlockInputs == 0, "a group is whole blocks");
+    require(group > 0 && group % kPieceInputs == 0, "a group is a multiple of 16 inputs");
+    require(!rotated || group % kBlockInputs == 0, "a rotated group is a multiple of 64 inputs");
     require(outputs > 0 && inputs > 0 && inputs % group == 0, "a matrix has whole groups");
     const size_t column_bytes = inputs * bits / 8 + inputs / group * (bits == 16 ? 4 : 2) * (1 + has_offsets);
     return {nullptr,
@@ -112,6 +113,7 @@ Rows Runner::run(const std::vector<Span>& spans) {
                       pool_.size());
     rows_ = int(batch.tokens.size());
     compute_turns(batch);
+    group_by_adapter(spans);
     auto before = std::chrono::steady_clock::now();
     for (op_index_ = 0; op_index_ < ops_.size() && rows_ > 0; ++op_index_) {
         std::visit([&](const auto& op) { execute(op, batch); }, ops_[op_index_]);
@@ -141,9 +143,10 @@ Activations Runner::quantise(const Linear& op) {
     const Matrix& matrix = op.matrix;
     const Rows source = buffers_[op.source].rows;
     const size_t rows = rows_ | 1;  // an odd pitch spreads a row's lines over the cache sets
-    const Activations activations{codes_.reserve<uint8_t>(rows * matrix.inputs * (matrix.bits == 16 ? 2 : 1)),
+    const size_t room = divide_up(matrix.inputs, kBlockInputs) * kBlockInputs + kBlockInputs;
+    const Activations activations{codes_.reserve<uint8_t>(rows * room * (matrix.bits == 16 ? 2 : 1)),
                                   scales_.reserve<GroupScale>(rows * (matrix.inputs / matrix.group)), rows};
-    float* scratch = per_thread_.reserve<float>(size_t(pool_.size()) * matrix.inputs);
+    float* scratch = per_thread_.reserve<float>(pool_.size() * room);
     // Where threads divide the weights, each quantises the columns that it has just made, if they can be
     // split.
     const int groups = matrix.inputs / matrix.group;
@@ -157,7 +160,7 @@ Activations Runner::quantise(const Linear& op) {
                   end = groups * (part + 1) / parts * matrix.group;
         for (int row = first_row; row < std::min(rows_, first_row + each); ++row)
             kernels_.quantise_row(source.data + row * source.stride, op.prologue, matrix, activations, row,
-                                  first, end, scratch + thread * matrix.inputs);
+                                  first, end, scratch + thread * room);
     });
     return activations;
 }
@@ -180,14 +183,21 @@ void Runner::execute(const Linear& op, const Batch&) {
     const Rows target = reserve(op.target);
     buffers_[op.target].made_by_columns = true;
     const int rows = rows_, blocks = row_blocks(), panels = matrix.panel_count;
-    pool_.run(blocks * panels, [&, rows, blocks, panels](int task, int thread) {
+    const Rows reduced = adapted_.empty() ? Rows{} : reduce(op);
+    float* sums =
+        reduced.data ? per_thread_.reserve<float>(size_t(pool_.size()) * rows * kPanelColumns) : nullptr;
+    pool_.run(blocks * panels, [&, rows, blocks, panels, sums](int task, int thread) {
         const int block = task / panels, panel = task % panels;
         const bool runs_on = task >= pool_.first_task(blocks * panels, thread) &&
                              task + 1 < pool_.first_task(blocks * panels, thread + 1);
         Upcoming weights = runs_on ? panel_of(matrix, (panel + 1) % panels) : next_weights(thread);
         weights.bytes = std::min(weights.bytes, matrix.panel_bytes);
-        kernels_.multiply_panel(matrix, panel, activations, rows * block / blocks,
-                                rows * (block + 1) / blocks, op.epilogue, target, weights);
+        const int first = rows * block / blocks, end = rows * (block + 1) / blocks;
+        if (!sums)
+            return kernels_.multiply_panel(matrix, panel, activations, first, end, op.epilogue, target,
+                                           weights);
+        multiply_adapted(op, activations, reduced, panel, first, end, sums + thread * rows * kPanelColumns,
+                         weights);
     });
 }
 
@@ -257,6 +267,7 @@ void Runner::execute(const Attend& op, const Batch& batch) {
 
 void Runner::execute(const KeepOutputs& op, const Batch& batch) {
     rows_ = int(batch.outputs.size());
+    for (AdaptedRows& group : adapted_) group.rows = group.outputs;
     for (int buffer : op.buffers) {
         const Rows rows = buffers_[buffer].rows;
         for (int row = 0; row < rows_; ++row)

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <memory>
 #include <variant>
 
 #include "batch.h"
@@ -52,24 +51,6 @@ struct CacheShape {
 // Throws unless the kernels can run this format. The panels are left for the caller to point at.
 Matrix describe_matrix(int outputs, int inputs, int bits, int group, bool has_offsets, bool rotated);
 
-// Memory on cache lines, which loses its content when it grows.
-class Scratch {
-public:
-    template <class T>
-    T* reserve(size_t count) {
-        const size_t lines = (count * sizeof(T) + sizeof(Line) - 1) / sizeof(Line);
-        if (lines > size_) lines_.reset(), size_ = 0, lines_.reset(new Line[lines]), size_ = lines;
-        return reinterpret_cast<T*>(lines_.get());
-    }
-
-private:
-    struct alignas(64) Line {
-        char bytes[64];
-    };
-    std::unique_ptr<Line[]> lines_;
-    size_t size_ = 0;
-};
-
 class Runner {
 public:
     Runner(const Kernels&, Pool&, const std::vector<int>& widths, CacheShape, std::vector<float> frequencies,
@@ -77,6 +58,8 @@ public:
 
     // Throws if the op does not fit the buffers or the cache.
     void add(Op op);
+    // Gives the adapter a term for a product. Throws if it does not fit.
+    void adapt(Adapter&, size_t op, std::span<const float> down, std::span<const float> up, int ranks) const;
     // Returns the last op's target: a row for each output of the spans.
     Rows run(const std::vector<Span>& spans);
 
@@ -93,6 +76,12 @@ private:
         bool made_by_columns;  // by a product, not by attention
     };
 
+    struct AdaptedRows {
+        const Adapter* adapter;
+        std::vector<int> rows = {}, outputs = {};  // ascending; the outputs are the rows after KeepOutputs
+        const LowRank* term = nullptr;             // for the op in hand
+    };
+
     void execute(const Embed&, const Batch&);
     void execute(const Linear&, const Batch&);
     void execute(const RotateAndStore&, const Batch&);
@@ -102,6 +91,10 @@ private:
     Rows reserve(int buffer);
     Activations quantise(const Linear&);
     int row_blocks() const;
+    void group_by_adapter(const std::vector<Span>&);
+    Rows reduce(const Linear&);  // each adapted row times its `down`; no data if no adapter has this op
+    void multiply_adapted(const Linear&, const Activations&, Rows reduced, int panel, int first_row,
+                          int end_row, float* sums, Upcoming) const;
     void store_row(const CacheLayer&, int kv_head, Rows source, int row, const Batch&);
     Upcoming next_weights(int thread) const;
     CacheLayer cache_layer(int layer) const;
@@ -116,7 +109,8 @@ private:
     int vocabulary_ = 0;
 
     std::vector<Buffer> buffers_;
-    Scratch codes_, scales_, per_thread_;
+    Scratch codes_, scales_, per_thread_, reduced_;
+    std::vector<AdaptedRows> adapted_;
     std::vector<float> turns_;
     size_t op_index_ = 0;
     int rows_ = 0;

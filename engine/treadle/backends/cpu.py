@@ -11,6 +11,7 @@ from treadle.backends.packing import in_panel_order, pad_outputs
 from treadle.backends.program import Attend, Attention, Embed, KeepOutputs, Linear, Program, RotateAndStore
 from treadle.backends.weights import PackedWeights
 from treadle.checkpoint import Tensors
+from treadle.checkpoint.adapter import Adapter, LowRank
 from treadle.errors import CheckpointError
 from treadle.events import OnLoading
 from treadle.options import CacheFormat, WeightFormat
@@ -56,17 +57,23 @@ class CpuBackend:
 
         panels = packed.load(processor, instruction_set, on_loading)
         buffer = list(program.buffers).index
-        for op in program.ops:
+        self._shapes = tensors.shapes
+        self._linears: dict[int, tuple[Linear, Floats | None]] = {}  # with the norm's weight
+        for index, op in enumerate(program.ops):
             match op:
                 case Embed():
                     self.runner.add_embed(buffer(op.target), tensors.read(op.table))
                 case Linear():
+                    norm_weight = tensors.read(op.norm.weight).astype(np.float32) if op.norm else None
+                    self._linears[index] = op, norm_weight
+                    order = packed.placed[op].format.permutation
                     self.runner.add_linear(
                         buffer(op.source),
                         buffer(op.target),
                         packed.placed[op].matrix,
                         panels[packed.placed[op].where],
-                        norm_weight=tensors.read(op.norm.weight).astype(np.float32) if op.norm else None,
+                        permutation=None if order is None else np.array(order, np.int32),
+                        norm_weight=norm_weight,
                         norm_epsilon=op.norm.epsilon if op.norm else 0,
                         bias=_bias(op, tensors) if op.biases else None,
                         gated=op.gated,
@@ -90,8 +97,29 @@ class CpuBackend:
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source]
 
+    def bind(self, adapter: Adapter) -> _cpu.Adapter:
+        bound = self.runner.new_adapter()
+        for index, (op, norm_weight) in self._linears.items():
+            if not adapter.updates.keys().isdisjoint(op.weights):
+                term = _stacked(op, adapter, self._shapes)
+                down = term.down if norm_weight is None else term.down * norm_weight
+                self.runner.adapt(bound, index, down, term.up)
+        return bound
+
     def gpus(self) -> tuple[()]:
         return ()
+
+
+def _stacked(op: Linear, adapter: Adapter, shapes: dict[str, tuple[int, ...]]) -> LowRank:
+    """One term for all of an op's weights, in panel order. Each weight has ranks of its own."""
+    updates = adapter.updates
+    down = np.concatenate([updates[name].down for name in op.weights if name in updates])
+    ups, first = [np.zeros((shapes[name][0], len(down)), np.float32) for name in op.weights], 0
+    for name, up in zip(op.weights, ups, strict=True):
+        if name in updates:
+            end = first + len(updates[name].down)
+            up[:, first:end], first = updates[name].up, end
+    return LowRank(down, pad_outputs(in_panel_order(ups, gated=op.gated), _cpu.PANEL_COLUMNS))
 
 
 def _bias(op: Linear, tensors: Tensors) -> Floats:

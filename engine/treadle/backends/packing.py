@@ -17,9 +17,10 @@ LONGEST_GROUP = 256
 
 class Format(Struct, frozen=True, kw_only=True):
     bits: int
-    group: int  # inputs that share a scale
+    group: int  # inputs that share a scale: a multiple of 16, or of 64 if rotated
     has_offsets: bool = False
     rotated: bool = False  # by a Hadamard transform of each 64 inputs, which activations then go through too
+    permutation: tuple[int, ...] | None = None  # stored input i is input permutation[i], before any rotation
 
     @classmethod
     def choose(cls, weights: WeightFormat, inputs: int, *, sensitive: bool) -> Self:
@@ -33,12 +34,17 @@ class Format(Struct, frozen=True, kw_only=True):
         return cls(bits=4, group=longest, has_offsets=True, rotated=True)
 
     def matrix(self, outputs: int, inputs: int) -> _cpu.Matrix:
+        if self.permutation is not None and sorted(self.permutation) != list(range(inputs)):
+            raise ValueError(f"a permutation must name each of the {inputs} inputs once")
         padded = round_up(inputs, self.group)
         return _cpu.Matrix(outputs, padded, self.bits, self.group, self.has_offsets, self.rotated)
 
 
 class Quantised(Struct, frozen=True):
-    """weight = scale * (code - middle - offset), for whole panels of outputs and whole groups of inputs."""
+    """weight = scale * (code - middle - offset), for whole panels of outputs and whole groups of inputs.
+
+    Inputs are in the order of the format's permutation.
+    """
 
     format: Format
     codes: NDArray[Any]  # [outputs, inputs]: int16 with a middle of 0, or uint8 with one of 2 ** (bits - 1)
@@ -53,7 +59,7 @@ def round_up(count: int, multiple: int) -> int:
 def quantise(processor: _cpu.Processor, weights: NDArray[Any], form: Format) -> Quantised:
     outputs, inputs = weights.shape
     padded = np.zeros((round_up(outputs, PANEL_COLUMNS), round_up(inputs, form.group)), np.float32)
-    padded[:outputs, :inputs] = weights
+    padded[:outputs, :inputs] = weights if form.permutation is None else weights[:, form.permutation]
     return Quantised(form, *processor.quantise(padded, form.bits, form.group, form.has_offsets, form.rotated))
 
 

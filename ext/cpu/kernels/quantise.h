@@ -12,16 +12,21 @@ INLINE float usable(float scale) { return scale < 0x1p-40f ? 0x1p-40f : scale; }
 // As integers, sizes keep their order and a NaN is the largest.
 INLINE Ints size_bits(Floats x) { return Ints(abs(x)); }
 
-// `count` is a multiple of 32, here and below, unless it says otherwise.
-template <class Size>
+// `count` is a multiple of 32, here and below, or of 16 if Piecewise, unless it says otherwise.
+template <bool Piecewise, class Size>
 INLINE float largest(const float* values, int count, Size size) {
     Ints peak{};
-    for (int i = 0; i < count; i += 2 * kLanes)
-        peak = max(peak, max(size(load(values + i)), size(load(values + i + kLanes))));
+    for (int i = 0; i < count; i += Piecewise ? kLanes : 2 * kLanes) {
+        if constexpr (Piecewise) peak = max(peak, size(load(values + i)));
+        else peak = max(peak, max(size(load(values + i)), size(load(values + i + kLanes))));
+    }
     return Floats(max_lanes(peak))[0];
 }
 
-INLINE float largest_size(const float* values, int count) { return largest(values, count, size_bits); }
+template <bool Piecewise = false>
+INLINE float largest_size(const float* values, int count) {
+    return largest<Piecewise>(values, count, size_bits);
+}
 
 // Of any count.
 INLINE float sum_of_squares(const float* values, int count) {
@@ -55,9 +60,10 @@ INLINE void write_shorts(const float* values, int count, float scale, void* code
 
 // Gives the codes a length under sqrt(2 ** 31). By Cauchy-Schwarz the dot product of two such vectors fits
 // in 32 bits however long they are, and typical values still get 12 or 13 bits.
+template <bool Piecewise = false>
 INLINE float scale_for_shorts(const float* values, int count) {
     const float by_length = __builtin_sqrtf(sum_of_squares(values, count)) * (1.0f / 46000);
-    const float by_peak = largest_size(values, count) * (1.0f / 32760);
+    const float by_peak = largest_size<Piecewise>(values, count) * (1.0f / 32760);
     return usable(by_length > by_peak ? by_length : by_peak);
 }
 
@@ -67,11 +73,47 @@ INLINE float quantise_shorts(const float* values, int count, int16_t* codes) {
     return scale;
 }
 
+template <bool Piecewise = false>
 INLINE float scale_for_bytes(const float* values, int count) {
     const auto size = [](Floats x) {
         return kBytePairsSaturate ? max(size_bits(x), size_bits(x + swapped<1>(x))) : size_bits(x);
     };
-    return usable(largest(values, count, size) * (1.0f / 127));
+    return usable(largest<Piecewise>(values, count, size) * (1.0f / 127));
+}
+
+// The group from `first`, which may begin and end inside a line.
+template <class Code>
+GroupScale quantise_pieces(const float* values, int first, int count, uint8_t* codes, size_t pitch) {
+    const float scale = sizeof(Code) == 2 ? scale_for_shorts<true>(values + first, count)
+                                          : scale_for_bytes<true>(values + first, count);
+    const float inverse = 1 / scale;
+    Ints sums{};
+    for (int i = first; i < first + count; i += kLanes) {
+        const Ints code = round_to_ints(load(values + i) * inverse);
+        const size_t byte = i * sizeof(Code);
+        (sizeof(Code) == 2 ? store_shorts : store_bytes)(
+            codes + byte / kLineBytes * pitch + byte % kLineBytes, code);
+        sums += code;
+    }
+    const int32_t sum = sizeof(Code) == 1 ? sum_lanes(sums)[0] : 0;
+    return {scale, float(sum), sum * (kByteBias - 128)};
+}
+
+__attribute__((noinline)) void quantise_row_piecewise(const float* values, float unit, const Matrix& matrix,
+                                                      const Activations& into, int row, int first, int end) {
+    const auto quantise = matrix.bits == 16 ? quantise_pieces<int16_t> : quantise_pieces<int8_t>;
+    GroupScale* scales = into.scales + first / matrix.group * into.rows + row;
+    for (int i = first; i < end; i += matrix.group, scales += into.rows) {
+        *scales = quantise(values, i, matrix.group, into.codes + row * kLineBytes, into.rows * kLineBytes);
+        scales->scale *= unit;
+    }
+}
+
+// What the norm multiplies a row by, besides its weight.
+INLINE float norm_factor(const float* source, const Prologue& prologue) {
+    if (!prologue.norm_weight) return 1;
+    return 1 /
+           __builtin_sqrtf(sum_of_squares(source, prologue.width) / prologue.width + prologue.norm_epsilon);
 }
 
 void quantise_row(const float* source, const Prologue& prologue, const Matrix& matrix,
@@ -79,8 +121,7 @@ void quantise_row(const float* source, const Prologue& prologue, const Matrix& m
     const int width = prologue.width;
     const float* weights = prologue.norm_weight;
     // The norm's divisor goes into the scales, so that nothing waits for it.
-    const float unit =
-        weights ? 1 / __builtin_sqrtf(sum_of_squares(source, width) / width + prologue.norm_epsilon) : 1;
+    const float unit = norm_factor(source, prologue);
     if (const int32_t* order = prologue.permutation) {
         for (int i = first; i < lesser(end, width); ++i)
             values[i] = source[order[i]] * (weights ? weights[order[i]] : 1);
@@ -90,6 +131,7 @@ void quantise_row(const float* source, const Prologue& prologue, const Matrix& m
                               matrix.rotated, values + first, end - first);
 
     const int group = matrix.group, bits = matrix.bits;
+    if (group % kBlockInputs) return quantise_row_piecewise(values, unit, matrix, into, row, first, end);
     const size_t pitch = into.rows * kLineBytes, lines = group * (bits == 16 ? 2 : 1) / kLineBytes;
     // All scales come first, so that their slow divisions overlap.
     GroupScale* const first_scale = into.scales + first / group * into.rows + row;
@@ -190,7 +232,11 @@ void quantise_weights(float* values, const Matrix& format, void* codes, float* s
     for (int start = 0, group = 0; start < format.inputs; start += format.group, ++group) {
         if (format.bits == 16) {
             scales[group] =
-                quantise_shorts(values + start, format.group, static_cast<int16_t*>(codes) + start);
+                format.group % kBlockInputs
+                    ? quantise_pieces<int16_t>(values, start, format.group, static_cast<uint8_t*>(codes),
+                                               kLineBytes)
+                          .scale
+                    : quantise_shorts(values + start, format.group, static_cast<int16_t*>(codes) + start);
             continue;
         }
         const Grid grid = fit_grid(values + start, format.group, format.bits, format.has_offsets);

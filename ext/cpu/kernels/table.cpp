@@ -11,12 +11,26 @@
 #include "attention.h"
 #include "linear.h"
 #include "logits.h"
+#include "low_rank.h"
 
 namespace treadle {
 
 extern const Kernels TABLE(TREADLE_ISA) = {
-    QUOTED(TREADLE_ISA), quantise_weights, quantise_row, multiply_panel, rotate_and_store, attend,
-    fetch_row,           chunk_peaks,      chunk_masses, tally,          collect,          keep_ring,
+    QUOTED(TREADLE_ISA),
+    quantise_weights,
+    quantise_row,
+    multiply_panel,
+    reduce_rows,
+    expand_rows,
+    finish_panel,
+    rotate_and_store,
+    attend,
+    fetch_row,
+    chunk_peaks,
+    chunk_masses,
+    tally,
+    collect,
+    keep_ring,
     mask_logits,
 };
 

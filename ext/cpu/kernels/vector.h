@@ -166,7 +166,6 @@ INLINE void with_tile_rows(int rows, Body body) {
 }
 
 // A tile takes one vector from each half of a panel.
-constexpr int kHalfPanel = kPanelColumns / 2;
 constexpr int kTilesAcross = kHalfPanel / kLanes;
 
 }  // namespace

@@ -1,0 +1,95 @@
+"""Codes that were quantised elsewhere, through the packed form and the kernels, against numpy."""
+
+from array import array
+
+import numpy as np
+import pytest
+
+import oracle
+from tiny_models import make_tiny_llama
+from treadle import Engine, _cpu
+from treadle.backends.batch import Span
+from treadle.backends.packing import Format, Quantised, pack, round_up
+
+OUTPUTS, ROWS = 64, 19
+
+
+def random_codes(random, form, inputs):
+    """Quantised weights that use every code, and the matrix that they stand for."""
+    shape = OUTPUTS, round_up(inputs, form.group)
+    if form.bits == 16:
+        codes, middle = random.integers(-3000, 3000, shape).astype(np.int16), 0
+    else:
+        codes, middle = random.integers(0, 2**form.bits, shape).astype(np.uint8), 2 ** (form.bits - 1)
+    scales, offsets = (
+        random.normal(0, 1, (2, OUTPUTS, shape[1] // form.group)).astype(np.float16).astype(np.float32)
+    )
+    levels = codes.astype(float) - middle - offsets.repeat(form.group, 1) * form.has_offsets
+    weights = np.empty((OUTPUTS, inputs))
+    weights[:, form.permutation or range(inputs)] = (levels * scales.repeat(form.group, 1))[:, :inputs]
+    return Quantised(form, codes, scales, offsets if form.has_offsets else None), weights
+
+
+def multiplier(instruction_set, quantised, rows):
+    """A function from row numbers to their products."""
+    form, inputs = quantised.format, rows.shape[1]
+    matrix, shape = form.matrix(OUTPUTS, inputs), _cpu.CacheShape(1, 1, 1, 2, 16, 16)
+    panels = np.empty(matrix.nbytes, np.uint8)
+    pack(quantised, panels)
+    processor = _cpu.Processor(instruction_set, 2)
+    runner = _cpu.Runner(processor, [inputs, OUTPUTS], shape, [1], np.zeros(shape.page_bytes, np.uint8))
+    runner.add_embed(0, rows)
+    runner.add_linear(
+        0, 1, matrix, panels, permutation=form.permutation and np.array(form.permutation, np.int32)
+    )
+    return lambda ids: runner.logits(
+        [Span(array("i", ids), 0, len(ids), (), array("i", [0]), len(ids), None)]
+    )
+
+
+@pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
+@pytest.mark.parametrize("group", [16, 32, 48, 64, 96, 128, 160])
+@pytest.mark.parametrize(("bits", "has_offsets"), [(4, False), (4, True), (8, False), (8, True), (16, False)])
+def test_foreign_codes_multiply_as_numpy_does(instruction_set, group, bits, has_offsets):
+    random = np.random.default_rng(group)
+    for inputs, permuted in [
+        (group, False),
+        (5 * group, True),
+        (3 * group - 7, True),
+        (3 * group - 7, False),
+    ]:
+        order = tuple(random.permutation(inputs).tolist()) if permuted else None
+        form = Format(bits=bits, group=group, has_offsets=has_offsets, permutation=order)
+        quantised, weights = random_codes(random, form, inputs)
+        rows = random.normal(0, 1, (ROWS, inputs)).astype(np.float32)
+        multiply, truth = multiplier(instruction_set, quantised, rows), rows @ weights.T
+        found = multiply(range(ROWS))
+        # What is left is the rounding of the activations.
+        assert np.linalg.norm(found - truth) < (3e-4 if bits == 16 else 0.012) * np.linalg.norm(truth)
+        np.testing.assert_array_equal(np.concatenate([multiply([row]) for row in range(ROWS)]), found)
+
+
+@pytest.mark.parametrize(("bits", "group", "limit"), [(16, 16, 2e-5), (8, 32, 5e-3), (4, 16, 0.3)])
+def test_a_model_in_short_permuted_groups(tmp_path, monkeypatch, bits, group, limit):
+    def choose(weights, inputs, **_):
+        order = tuple(np.random.default_rng(inputs).permutation(inputs).tolist())
+        return Format(bits=bits, group=group, has_offsets=bits == 4, permutation=order)
+
+    monkeypatch.setattr(Format, "choose", choose)
+    model, ids = make_tiny_llama(tmp_path, vocab_size=1003, intermediate_size=331), list(range(3, 83))
+    together, singly = (Engine(model, threads=2, step_tokens=step).logits(ids) for step in (80, 1))
+    assert oracle.divergence(oracle.logits(model, ids), together).mean() < limit
+    np.testing.assert_array_equal(together, singly)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"group": 24}, "multiple of 16"),
+        ({"group": 32, "rotated": True}, "multiple of 64"),
+        ({"group": 32, "permutation": (0,) * 96}, "each of the 96 inputs once"),
+    ],
+)
+def test_a_form_that_the_kernels_cannot_run_is_refused(fields, message):
+    with pytest.raises(ValueError, match=message):
+        Format(bits=4, **fields).matrix(OUTPUTS, 96)
