@@ -1,5 +1,7 @@
 """Both executors, on every instruction set here, against transformers."""
 
+from array import array
+
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
@@ -7,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import oracle
 from tiny_models import make_tiny_llama
 from treadle import CheckpointError, Engine, Request, Sampling, _cpu
+from treadle.backends.batch import Span
 
 EXECUTORS = ["reference", *_cpu.instruction_sets()]
 IDS = np.random.default_rng(0).integers(3, 900, size=150).tolist()
@@ -125,6 +128,19 @@ def test_unwritten_slots_never_count(tiny_model, executor, kv, open_engine):
         clean = engine.logits(IDS[:count])
         engine._generator.backend._pages[:] = 0xFF  # every scale is now NaN
         np.testing.assert_array_equal(engine.logits(IDS[:count]), clean)
+
+
+def test_a_saved_page_can_be_put_back(tiny_model):
+    backend = Engine(tiny_model, cache_tokens=128)._generator.backend
+
+    def logits(ids, start):
+        return backend.logits([Span(array("i", ids), start, len(ids), (), array("i", [1]), 1, None)])
+
+    expected, put_back = logits(IDS[:40], 0), backend.save_page(1)
+    logits(IDS[40:80], 0)
+    assert not np.array_equal(logits(IDS[:40], 39), expected)
+    put_back()
+    np.testing.assert_array_equal(logits(IDS[:40], 39), expected)
 
 
 def poison(model, name, index):

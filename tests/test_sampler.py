@@ -79,10 +79,12 @@ CONTROLS = [
 ]
 
 
-def sampler(*, branches=0, stop_tokens=(), seed=0, **fields):
+def sampler(*, branches=0, trace=0, stop_tokens=(), seed=0, **fields):
     controls = {name: fields.pop(name) for name in Sampling.__struct_fields__ if name in fields}
     request = Request(seed=seed, sampling=replace(NEUTRAL, **controls), **fields)
-    return SAMPLERS.make(request, prompt_tokens=len(HISTORY), stop_tokens=stop_tokens, branches=branches)
+    return SAMPLERS.make(
+        request, prompt_tokens=len(HISTORY), stop_tokens=stop_tokens, branches=branches, trace=trace
+    )
 
 
 def span(chooser, history=HISTORY, draft=(), steering=None):
@@ -332,6 +334,48 @@ def test_look_ahead_draws_without_replacement():
     np.testing.assert_allclose(seen, np.outer(p / (1 - p), p) * (1 - np.eye(3)), atol=0.03)
 
 
+@pytest.mark.parametrize("controls", CONTROLS, ids=str)
+def test_a_trace_has_the_final_distribution_and_changes_no_token(controls):
+    expected = oracle.distribution(LOGITS, HISTORY, replace(NEUTRAL, **controls), **SETS)
+    chosen, own = draw(LOGITS, range(10), logprobs=True, **controls), oracle.log_softmax(LOGITS)
+    assert draw(LOGITS, range(10), trace=8, **controls) == chosen
+    before, after = np.argsort(-LOGITS)[:8], np.argsort(-expected)[:8]
+    shown = sorted({*before, *after[expected[after] > 0], chosen[0][0]}, key=lambda token: -own[token])
+    tokens, logprobs, probabilities, removed_by = zip(
+        *outcome(LOGITS, trace=8, **controls).trace, strict=True
+    )
+    assert list(tokens) == shown
+    np.testing.assert_allclose([logprobs, probabilities], [own[shown], expected[shown]], rtol=2e-4)
+    assert [bool(name) for name in removed_by] == (expected[shown] == 0).tolist()
+    assert set(removed_by) <= {"", *controls}
+
+
+def test_a_trace_blames_the_first_control_that_removed_a_token():
+    def blamed(**controls):
+        steering = Steering(masks=masks(range(4, 99)), excluded=[0])
+        rules = {
+            "banned_tokens": [0, 1],
+            "allowed_tokens": range(3, 99),
+            "stop_tokens": [4],
+            "min_new_tokens": 1,
+        }
+        trace = outcome(-np.arange(VOCABULARY) / 10, steering=steering, trace=9, **rules | controls).trace
+        return [name for *_, name in trace]
+
+    ruled_out = ["excluded", "banned_tokens", "allowed_tokens", "mask", "min_new_tokens"]
+    assert blamed(top_k=3, top_p=0.5, min_p=0.95) == [*ruled_out, "", "min_p", "top_p", "top_k"]
+    assert blamed(temperature=0) == [*ruled_out, "", "greedy", "greedy", "greedy"]
+    assert blamed(allowed_tokens=[3])[2:5] == ["allowed_tokens", "mask", "allowed_tokens"]  # none is left
+    assert outcome(LOGITS).trace is None
+
+
+def test_logprobs_can_be_turned_on_later():
+    chooser = sampler(temperature=0)
+    assert sample(LOGITS, [span(chooser)])[1] == [0]
+    chooser.logprobs = True
+    assert sample(LOGITS, [span(chooser)])[1] == [pytest.approx(oracle.log_softmax(LOGITS).max(), abs=1e-5)]
+
+
 def from_candidates(logits, spans, width=_cpu.CANDIDATES):
     """The results with outcomes, and the rows that were fetched."""
     best = np.argsort(-logits, axis=1, kind="stable")[:, :width].astype(np.int32)
@@ -355,7 +399,14 @@ def test_candidates_decide_exactly_as_whole_rows_do():
         {"min_p": 0.05},
         {"num_beams": 2, "branches": 4},
     ]
-    reports = [{}, {"logprobs": True}, {"top_logprobs": 5}, {"top_logprobs": 70}, {"branches": 2}]
+    reports = [
+        {},
+        {"logprobs": True},
+        {"top_logprobs": 5},
+        {"top_logprobs": 70},
+        {"branches": 2},
+        {"trace": 3},
+    ]
     spans = []
     for seed in range(500):
         fields = CONTROLS[seed % len(CONTROLS)] | random.choice(extras) | random.choice(reports)

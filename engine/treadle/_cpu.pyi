@@ -45,6 +45,8 @@ class Sampler:
     """Settings are the fields in ext/cpu/sampling/sampler.h. One that is left out, or None, is neutral."""
 
     vocabulary: int  # logits from here on are padding
+    logprobs: bool  # these two may be changed between steps
+    trace: int
     def __init__(self, *, vocabulary: int, **settings: Any) -> None: ...
 
 class Matrix:

@@ -26,6 +26,7 @@ inline Sampler make_sampler(const py::kwargs& settings) {
         FIELD(choice),
         FIELD(logprobs),
         FIELD(top_logprobs),
+        FIELD(trace),
         FIELD(branches),
         FIELD(searches),
         FIELD(guidance_scale),
@@ -121,6 +122,8 @@ inline void bind_sampling(py::module_& module) {
             [](const std::vector<int32_t>& tokens, int vocabulary) { return TokenSet(tokens, vocabulary); }));
     py::class_<Sampler>(module, "Sampler")
         .def(py::init(&make_sampler))
+        .def_readwrite("logprobs", &Sampler::logprobs)
+        .def_readwrite("trace", &Sampler::trace)
         .def_readonly("vocabulary", &Sampler::vocabulary);
 }
 

@@ -87,7 +87,11 @@ private:
         for (Candidate each : choice.top) top.append(py::make_tuple(each.token, each.score));
         for (Branch each : choice.branches)
             branches.append(py::make_tuple(each.token, each.score, each.logprob));
-        return type(choice.state, top, branches);
+        if (choice.trace.empty()) return type(choice.state, top, branches);
+        py::list trace;
+        for (Fate each : choice.trace)
+            trace.append(py::make_tuple(each.token, each.logprob, each.probability, each.removed_by));
+        return type(choice.state, top, branches, trace);
     }
 
     std::deque<Int32View> views_;

@@ -10,7 +10,7 @@ target_compile_options(treadle_flags INTERFACE -ffp-contract=off -fno-math-errno
 
 add_library(treadle_cpu STATIC adapter.cpp batch.cpp dispatch.cpp pool.cpp runner.cpp runner_adapters.cpp
             sampling/adjustments.cpp sampling/chain.cpp sampling/cuts.cpp sampling/history.cpp
-            sampling/scores.cpp sampling/step.cpp)
+            sampling/scores.cpp sampling/step.cpp sampling/trace.cpp)
 target_link_libraries(treadle_cpu PUBLIC treadle_flags Threads::Threads)
 
 function(add_instruction_set name)

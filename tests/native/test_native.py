@@ -17,6 +17,7 @@ TOLERANCES = {"16/16/16": 1e-3, "8/8/8": 0.03, "8/8/4": 0.04, "4/4/4": 0.08}
 def build_and_run(folder, *settings, launcher=()):
     subprocess.run(["cmake", "-S", Path(__file__).parent, "-B", folder, *settings], check=True)
     subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
+    subprocess.run([*launcher, folder / "mixed_samplers"], check=True)
     runs = {}
     for line in subprocess.check_output([*launcher, folder / "small_model"], text=True).splitlines():
         instruction_set, formats, replays, token, logprob, *logits = line.split()
@@ -29,7 +30,9 @@ def build_and_run(folder, *settings, launcher=()):
 def assert_close(runs, truth):
     for (_, formats), logits in runs.items():
         expected = truth["portable", formats]
-        assert np.linalg.norm(logits - expected) < TOLERANCES[formats] * np.linalg.norm(expected)
+        assert np.linalg.norm(logits - expected) < TOLERANCES[formats.split(":")[0]] * np.linalg.norm(
+            expected
+        )
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +44,7 @@ def here(tmp_path_factory):
 
 def test_this_processor_under_the_address_and_undefined_behaviour_sanitizers(here):
     assert_close(here, here)
-    assert np.linalg.norm(here["portable", "8/8/8"] - here["portable", "16/16/16"]) < 0.5
+    assert np.linalg.norm(here["portable", "8/8/8:64"] - here["portable", "16/16/16:64"]) < 0.5
 
 
 def test_the_threads_under_the_thread_sanitizer(here, tmp_path):

@@ -1,7 +1,7 @@
 """One step's work, as every executor takes it."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -22,6 +22,8 @@ class Outcome(Struct, gc=False):
     state: float | None  # Mirostat's, once the token is drawn
     top: list[tuple[int, float]]  # the `top_logprobs` likeliest tokens under the model's own distribution
     branches: list[tuple[int, float, float]]  # for beams: token, score, and the model's own logprob
+    # If the sampler traces: token, the model's own logprob, final probability, and what removed it or "".
+    trace: list[tuple[int, float, float, str]] | None = None
 
 
 class Steering(Struct):
@@ -65,6 +67,10 @@ class Backend(Protocol):
         ...
 
     def copy_page(self, source: int, target: int) -> None: ...
+
+    def save_page(self, page: int) -> Callable[[], None]:
+        """Copies a page's content aside, and returns the function that puts it back."""
+        ...
 
     def bind(self, adapter: Adapter) -> object:
         """The adapter in this executor's layout. Its memory goes with the last reference to it."""

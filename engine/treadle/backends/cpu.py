@@ -1,5 +1,7 @@
 """Binds a Program to the native runner, which then does each step in one call."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import assert_never
 
 import numpy as np
@@ -96,6 +98,9 @@ class CpuBackend:
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source]
+
+    def save_page(self, page: int) -> Callable[[], None]:
+        return partial(np.copyto, self._pages[page], self._pages[page].copy())
 
     def bind(self, adapter: Adapter) -> _cpu.Adapter:
         bound = self.runner.new_adapter()

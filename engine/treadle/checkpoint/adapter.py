@@ -81,7 +81,7 @@ class _Reader:
         self._config = _checked_config(read_json(self._config_path), self._config_path)
         if not self._path.exists():
             raise CheckpointError(f"{self._path} is missing; only safetensors are supported")
-        self._own = Tensors(self._config_path, [self._path])
+        self._own = Tensors([self._config_path], [self._path])
 
     def modules(self) -> list[str]:
         modules = set()

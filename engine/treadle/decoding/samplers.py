@@ -34,8 +34,15 @@ class Samplers:
         self._special_or_with = lru_cache(64)(self._find_special_or_with)
 
     def make(
-        self, request: Request, *, prompt_tokens: int, stop_tokens: Collection[int], branches: int = 0
+        self,
+        request: Request,
+        *,
+        prompt_tokens: int,
+        stop_tokens: Collection[int],
+        branches: int = 0,
+        trace: int = 0,
     ) -> _cpu.Sampler:
+        """With `trace`, an `Outcome` explains that many likeliest tokens, before and after the controls."""
         assert request.seed is not None
         sampling = request.sampling
         settings = asdict(sampling)
@@ -57,6 +64,7 @@ class Samplers:
             top_logprobs=request.top_logprobs,
             guidance_scale=request.guidance_scale,
             branches=branches,
+            trace=trace,
             searches=request.num_beams > 1,
             blocked=list(stop_tokens),
             blocked_before=prompt_tokens + request.min_new_tokens,

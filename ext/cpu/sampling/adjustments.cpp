@@ -6,9 +6,16 @@
 namespace treadle {
 
 void Chain::adjust() {
-    for (Stage stage : {&Chain::guide, &Chain::normalise, &Chain::penalise, &Chain::exclude, &Chain::bias,
-                        &Chain::ban, &Chain::discourage_repeats, &Chain::mask, &Chain::block_stops})
-        (this->*stage)();
+    run({{"guidance_scale", &Chain::guide},
+         {"num_beams", &Chain::normalise},
+         {"repetition_penalty", &Chain::penalise},
+         {"excluded", &Chain::exclude},
+         {"logit_bias", &Chain::bias},
+         {"banned_tokens", &Chain::ban},
+         {"allowed_tokens", &Chain::allow},
+         {"dry_multiplier", &Chain::discourage_repeats},
+         {"mask", &Chain::mask},
+         {"min_new_tokens", &Chain::block_stops}});
     if (adjusted_) scores_.survey();
 }
 
@@ -77,8 +84,9 @@ void Chain::bias() {
         if (float* score = score_of(token, amount > 0)) *score += amount;
 }
 
-void Chain::ban() {
-    remove(sampler_.banned_tokens);
+void Chain::ban() { remove(sampler_.banned_tokens); }
+
+void Chain::allow() {
     if (sampler_.allowed_tokens) scores_.mask(sampler_.allowed_tokens->words.data()), adjusted_ = true;
 }
 

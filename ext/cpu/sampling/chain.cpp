@@ -1,6 +1,7 @@
 #include "chain.h"
 
 #include <algorithm>
+#include <functional>
 
 namespace treadle {
 namespace {
@@ -23,7 +24,7 @@ Scores scores_of(const Kernels& kernels, const Sampler& sampler, const Predictio
     const std::span<float> logits = prediction.logits;
     if (prediction.tokens.empty())
         return {kernels, logits.first(std::min<size_t>(logits.size(), sampler.vocabulary)),
-                sampler.logprobs || sampler.branches > 0};
+                sampler.wants_logprobs()};
     std::vector<Candidate> real;
     real.reserve(logits.size());
     for (size_t i = 0; i < logits.size(); ++i)
@@ -49,8 +50,8 @@ Chain::Chain(const Kernels& kernels, const Sampler& sampler, const Prediction& p
 
 std::optional<Choice> Chain::run() {
     if (!std::isfinite(log_total_.value_or(0)) || !scores_.survey()) return Choice{kNonFiniteLogits};
-    if (horizon_ && scores_.peak() == -INFINITY) return std::nullopt;
-    const bool reports = sampler_.logprobs || sampler_.branches > 0 || context_.next;
+    if (horizon_ && (scores_.peak() == -INFINITY || sampler_.trace > 0)) return std::nullopt;
+    const bool reports = sampler_.wants_logprobs() || context_.next;
     if (reports) log_total();  // while the scores are still the model's own
     if (sampler_.top_logprobs > 0) {
         choice_.top = best(sampler_.top_logprobs);
@@ -58,9 +59,25 @@ std::optional<Choice> Chain::run() {
     }
     if (context_.next && size_t(*context_.next) >= size_t(sampler_.vocabulary))
         return Choice{kNoTokenAllowed};
+    if (sampler_.trace > 0) trace_.emplace(scores_, sampler_.vocabulary, sampler_.trace);
+    if (trace_ && context_.next) trace_->finish(scores_, 1);
     choice_.token = context_.next ? *context_.next : decide();
     if (reports && choice_.token >= 0) choice_.logprob = own_logprob(choice_.token);
+    if (trace_ && choice_.token != kNonFiniteLogits) explain();
     return undecided_ ? std::nullopt : std::optional(std::move(choice_));
+}
+
+void Chain::run(std::initializer_list<Stage> stages) {
+    for (const Stage& stage : stages) {
+        (this->*stage.apply)();
+        if (trace_) trace_->note(stage.control, scores_);
+    }
+}
+
+void Chain::explain() {
+    choice_.trace = trace_->fates(choice_.token);
+    for (Fate& each : choice_.trace) each.logprob = own_logprob(each.token);
+    std::ranges::stable_sort(choice_.trace, std::greater(), &Fate::logprob);
 }
 
 int32_t Chain::decide() {
@@ -70,13 +87,23 @@ int32_t Chain::decide() {
     if (sampler_.searches) return branch_to_best(0);
     if (sampler_.temperature >= kGreedyBelow) return draw();
     if (sampler_.branches > 0) return branch_to_best(scores_.peak() + std::log(all().mass(1)));
+    return take_best();
+}
+
+int32_t Chain::take_best() {
     const Candidate winner = scores_.best();
     undecided_ |= horizon_ && *horizon_ < winner;
+    if (trace_) {
+        scores_.keep({winner});
+        trace_->note("greedy", scores_);
+        trace_->finish(scores_, 1);
+    }
     return winner.token;
 }
 
 int32_t Chain::draw() {
     shape();
+    if (trace_) trace_->finish(scores_, sharpness_);
     const int64_t position = context_.position();
     const Candidate first = all().draw(sharpness_, uniform(sampler_, position, 0));
     if (sampler_.mirostat_tau == 0 && sampler_.branches == 0) return first.token;
@@ -98,6 +125,7 @@ int32_t Chain::draw() {
 }
 
 int32_t Chain::branch_to_best(double log_total) {
+    if (trace_) trace_->finish(scores_, 1);
     for (Candidate each : best(std::max(sampler_.branches, 1)))
         choice_.branches.push_back({each.token, finite(each.score - log_total), own_logprob(each.token)});
     return choice_.branches[0].token;

@@ -1,7 +1,7 @@
 // The sampler chain at one row. Each control is one stage, and `scores_` holds all that passes between them.
 #pragma once
 
-#include "sampler.h"
+#include "trace.h"
 
 namespace treadle {
 
@@ -11,11 +11,15 @@ public:
     std::optional<Choice> run();
 
 private:
-    using Stage = void (Chain::*)();
+    struct Stage {
+        const char* control;  // as a trace names it
+        void (Chain::*apply)();
+    };
+    void run(std::initializer_list<Stage>);
 
     // adjustments.cpp: the stages that change single scores or rule tokens out, in greedy decoding too.
     void adjust();
-    void guide(), normalise(), penalise(), exclude(), bias(), ban(), discourage_repeats(), mask(),
+    void guide(), normalise(), penalise(), exclude(), bias(), ban(), allow(), discourage_repeats(), mask(),
         block_stops();
     float* score_of(int32_t token, bool rises);
     void remove(Tokens);
@@ -30,8 +34,10 @@ private:
 
     // chain.cpp
     int32_t decide();
+    int32_t take_best();
     int32_t draw();
     int32_t branch_to_best(double log_total);
+    void explain();
     float own_logprob(int32_t token);
     double log_total();
     std::vector<Candidate> best(int count);
@@ -52,6 +58,7 @@ private:
     std::optional<double> log_total_;
     float sharpness_ = 1;  // the inverse of the temperature so far
     bool adjusted_ = false, undecided_ = false;
+    std::optional<Trace> trace_;
     Choice choice_;
 };
 

@@ -22,10 +22,16 @@ std::vector<double> running_curvature(const std::vector<double>& masses) {
 void Chain::shape() {
     sharpness_ = sampler_.temperature_last ? 1 : 1 / sampler_.temperature;
     // Smoothing keeps the order of scores, so it can wait until top-k has left it few.
-    for (Stage stage :
-         {&Chain::top_k, &Chain::smooth, &Chain::top_p, &Chain::top_a, &Chain::min_p, &Chain::tail_free,
-          &Chain::typical, &Chain::mirostat, &Chain::heat, &Chain::exclude_top})
-        (this->*stage)();
+    run({{"top_k", &Chain::top_k},
+         {"smoothing_factor", &Chain::smooth},
+         {"top_p", &Chain::top_p},
+         {"top_a", &Chain::top_a},
+         {"min_p", &Chain::min_p},
+         {"tfs", &Chain::tail_free},
+         {"typical_p", &Chain::typical},
+         {"mirostat_tau", &Chain::mirostat},
+         {"dynatemp_low", &Chain::heat},
+         {"xtc_probability", &Chain::exclude_top}});
 }
 
 void Chain::keep_likelier_than(double share_of_best) {

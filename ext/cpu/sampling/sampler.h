@@ -33,6 +33,7 @@ struct Sampler {
     int choice = 0;
     bool logprobs = false;
     int top_logprobs = 0;
+    int trace = 0;  // how many of the likeliest tokens, before and after the controls, to explain
     int branches = 0;
     bool searches = false;  // branches are the best tokens by log-softmax, and nothing is drawn
     float guidance_scale = 1;
@@ -56,6 +57,8 @@ struct Sampler {
     float dynatemp_low = 0, dynatemp_high = 0, dynatemp_exponent = 1;
     float xtc_probability = 0, xtc_threshold = 1;
     std::shared_ptr<TokenSet> xtc_protected;
+
+    bool wants_logprobs() const { return logprobs || branches > 0 || trace > 0; }
 };
 
 // What the model gave at one row: every logit, or only the best ones, in order, with their tokens.
@@ -83,12 +86,20 @@ struct Branch {
     float score, logprob;
 };
 
+struct Fate {
+    int32_t token;
+    float logprob;           // under the model's own distribution
+    float probability;       // after the controls
+    const char* removed_by;  // empty if nothing did
+};
+
 struct Choice {
     int32_t token = 0;                 // or one of the failures above
     float logprob = 0;                 // under the model's own distribution; 0 unless asked for
     std::optional<double> state = {};  // Mirostat's
     std::vector<Candidate> top = {};   // with their logprobs
     std::vector<Branch> branches = {};
+    std::vector<Fate> trace = {};  // best first
 };
 
 // Nothing if the prediction holds only the best logits and the others could matter. Otherwise the choice is
