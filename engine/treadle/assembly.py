@@ -1,7 +1,6 @@
 """Loads a model, and any draft model, and puts together what runs them."""
 
 from importlib.metadata import version
-from time import perf_counter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +10,7 @@ from treadle.backends.batch import PAGE_TOKENS
 from treadle.backends.loading import count_pages, load_backend
 from treadle.backends.program import Program
 from treadle.checkpoint import Checkpoint, Tensors
+from treadle.clock import Clock
 from treadle.decoding.adapters import Adapters
 from treadle.decoding.beams import LookAheadSearch, WholeSequenceSearch
 from treadle.decoding.drafting.costs import StepCost
@@ -25,9 +25,11 @@ from treadle.models import build_program, check_supported
 from treadle.options import Options
 from treadle.preparation import Preparer
 from treadle.request import Request
+from treadle.scheduling.pages import PagePool
 
 
 class Assembly(Struct, frozen=True):
+    checkpoint: Checkpoint
     generator: Generator
     preparer: Preparer
     samplers: Samplers
@@ -35,7 +37,7 @@ class Assembly(Struct, frozen=True):
     options: Options
     ready: Ready
 
-    def make_job(self, number: int, request: Request, released: float) -> Job:
+    def make_job(self, number: int, request: Request, released: float, trace: int = 0) -> Job:
         prepared = self.preparer.prepare(request)
         request, step_tokens = prepared.request, self.options.step_tokens
         if request.width > step_tokens:
@@ -49,11 +51,12 @@ class Assembly(Struct, frozen=True):
             released=released,
             vocabulary=self.preparer.vocabulary,
             samplers=self.samplers,
+            trace=trace,
             adapter=None if request.lora is None else self.adapters.load(request.lora, request.lora_scale),
         )
 
 
-def assemble(checkpoint: Checkpoint, options: Options, on_loading: OnLoading) -> Assembly:
+def assemble(checkpoint: Checkpoint, options: Options, on_loading: OnLoading, clock: Clock) -> Assembly:
     check_supported(checkpoint)
     checkpoints = [checkpoint, *_draft_checkpoint(checkpoint, options, on_loading)]
     models = [_model(each) for each in checkpoints]
@@ -87,15 +90,17 @@ def assemble(checkpoint: Checkpoint, options: Options, on_loading: OnLoading) ->
         rope_scale=options.rope_scale,
         rope_alpha=options.rope_alpha,
     )
-    drafter = None if options.draft == "off" else Drafter(cost, draft_model)
+    drafter = Drafter(cost, draft_model)
+    drafter.enabled = options.draft != "off"
     return Assembly(
-        Generator(backend, drafter, provenance, pages, options),
+        checkpoint,
+        Generator(backend, drafter, provenance, PagePool(pages, PAGE_TOKENS), options, clock),
         Preparer(checkpoint, seed=options.seed, cache_tokens=options.cache_tokens or pages * PAGE_TOKENS),
         samplers,
         Adapters(backend, tensors),
         options,
         Ready(
-            provenance, threads, program.context_tokens, PAGE_TOKENS, pages, options.max_batch, perf_counter()
+            provenance, threads, program.context_tokens, PAGE_TOKENS, pages, options.max_batch, clock.now()
         ),
     )
 

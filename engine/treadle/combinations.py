@@ -15,6 +15,7 @@ CONFLICTS = (
     (CONSTRAINTS, ("token_healing",), "the constraint decides the first token"),
     (GRAMMARS, ("ignore_eos", "loop_window"), "the constraint decides where the answer ends"),
     (SEARCHES, SEARCHES, "they are two kinds of beam search"),
+    (SEARCHES, ("forced_tokens",), "a search chooses every token"),
     (SEARCHES, GUIDANCE, "beams are not guided"),
     (("endless",), (*SEARCHES, *GUIDANCE), "only a single sequence can drop tokens"),
 )

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from collections.abc import Sequence as Ids
 from os import PathLike, fspath
-from time import perf_counter, sleep
+from time import sleep
 from typing import Any, Self
 
 import msgspec
@@ -15,10 +15,13 @@ from treadle.assembly import Assembly, assemble
 from treadle.backends.batch import Floats, Span
 from treadle.backends.loading import check_options
 from treadle.checkpoint import Checkpoint
+from treadle.clock import Clock
+from treadle.commands import Inspect
+from treadle.debugging.inspection import inspect
 from treadle.decoding.generator import Generator
-from treadle.decoding.job import located
+from treadle.decoding.reports import located
 from treadle.errors import OptionError, RequestError, TreadleError, explained
-from treadle.events import Event, Finished, Generated, OnLoading, Queued, Result
+from treadle.events import CacheMap, Event, Finished, Generated, Inspection, OnLoading, Queued, Result
 from treadle.options import DEFAULT_MODEL, Options
 from treadle.request import Request, Unreadable, job_id
 from treadle.scheduling.pages import Sequence
@@ -35,12 +38,14 @@ class Engine:
         model: str | PathLike[str] = DEFAULT_MODEL,
         *,
         on_loading: OnLoading | None = None,
+        clock: Clock | None = None,
         **options: Any,
     ):
         self.options = _checked(options)
+        self.clock = clock or Clock()
         on_loading = on_loading or (lambda _: None)
         self._checkpoint = Checkpoint.open(fspath(model), on_loading, self.options)
-        self._loaded: Assembly | None = assemble(self._checkpoint, self.options, on_loading)
+        self._loaded: Assembly | None = assemble(self._checkpoint, self.options, on_loading, self.clock)
         self.ready = self._loaded.ready
         self._lock = threading.RLock()
         self._submitted = 0
@@ -103,13 +108,13 @@ class Engine:
         return self._checkpoint.tokenizer.decode(token_ids, skip_special_tokens)
 
     def submit(self, request: Request | Unreadable, *, released: float | None = None) -> int:
-        """Queues a job and returns its number. Its clock starts at `released`, a `time.perf_counter()`.
+        """Queues a job and returns its number. Its clock starts at `released`, a `clock.now()`.
 
         A request for `n` samples makes that many jobs, numbered in a row.
         """
         if not isinstance(request, Request | Unreadable):
             raise TypeError(f"expected a Request, not {type(request).__name__}")
-        released = perf_counter() if released is None else released
+        released = self.clock.now() if released is None else released
         with self._lock:
             first = self._submitted + 1
             for sample in request.samples():
@@ -132,18 +137,41 @@ class Engine:
         """Forgets the prefixes that no job holds, and the finished answers that drafts draw on."""
         self._commands.append(Generator.clear_cache)
 
+    def configure(
+        self, *, max_batch: int | None = None, drafts: bool | None = None, probabilities: bool | None = None
+    ) -> None:
+        """Changes what is given. With `probabilities`, every `Generated` has its tokens' logprobs."""
+        with self._lock:
+            if max_batch is not None:
+                self._generator.scheduler.max_batch = _checked({"max_batch": max_batch}).max_batch
+            if drafts is not None:
+                self._generator.drafter.enabled = drafts
+            if probabilities is not None:
+                self._generator.tell_tokens(probabilities)
+
+    def inspect(self, job: int | Result | Inspect) -> Inspection:
+        """The candidates at each token of a job, running or finished. No other job notices."""
+        if not isinstance(job, Inspect):
+            job = Inspect(job=job) if isinstance(job, int) else job.inspection_order()
+        with self._lock, self.clock.stopped():
+            return inspect(self._assembly, job)
+
+    def cache_map(self) -> CacheMap:
+        with self._lock:
+            return self._generator.cache_map()
+
     @property
     def busy(self) -> bool:
         """Whether `step` has anything to do or to tell. Paused jobs do not count."""
         return bool(self._generator.has_work or self._generator.events or self._unclaimed or self._commands)
 
-    def step(self) -> list[Event]:
-        """Runs one batch, and returns the events since the last call.
+    def step(self, *, rows: bool = True) -> list[Event]:
+        """Runs one batch, and returns the events since the last call. Without `rows` it only obeys and tells.
 
         If it raises, all jobs have ended with an error, and the next call returns their results.
         """
         with self._lock:
-            self._advance()
+            self._advance(rows=rows)
             events, self._unclaimed = self._unclaimed, []
             return events
 
@@ -161,13 +189,13 @@ class Engine:
         if job <= self._submitted:
             self._commands.append(lambda generator: command(generator, job))
 
-    def _advance(self, *, keep_steps: bool = True) -> None:
+    def _advance(self, *, rows: bool = True, keep_steps: bool = True) -> None:
         generator = self._generator
         if self._stepping:
             raise TreadleError("the engine cannot be run from inside its own step")
         while self._commands:
             self._commands.popleft()(generator)
-        if generator.has_work:
+        if rows and generator.has_work:
             self._stepping = True
             try:
                 generator.step()

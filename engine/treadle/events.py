@@ -1,7 +1,7 @@
 """What comes out of the engine. Front ends see nothing else.
 
 `job` is the number that `submit` returned: 1, 2, 3 and so on. Every job's last event is one `Finished`.
-`time` is `time.perf_counter()`, read on the engine's thread.
+`time` is `time.perf_counter()` on the engine's thread, less any time for which a debugger has held it.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,11 +9,15 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
+from treadle.commands import Command, Inspect
 from treadle.request import Request, Unreadable
 
 FinishReason = Literal[
     "stop_token", "stop_string", "length", "grammar", "loop", "callback", "cancelled", "error"
 ]
+DraftSource = Literal["grammar", "ngram", "model"]
+Origin = Literal["sampled", "drafted", "forced", "healed", "stop"]
+TopLogprobs = list[tuple[int, float]]  # tokens, the likeliest first
 
 
 class Provenance(Struct, frozen=True):
@@ -56,12 +60,18 @@ class Result(Struct, frozen=True, kw_only=True):
     decode_s: float = 0.0  # the first token to the last
     itl_ms: list[float] = []  # gaps between tokens; 0 between those of one step
     logprobs: list[float] | None = None  # one a token, from the model's own distribution
-    top_logprobs: list[list[tuple[int, float]]] | None = None  # for each token, the likeliest first
+    top_logprobs: list[TopLogprobs] | None = None
     prompt_logprobs: list[float | None] | None = None  # the first token has none
+    prompt_top_logprobs: list[TopLogprobs] | None = None  # where both were asked for
+    drafted: list[tuple[int, int]] = []  # the place and length of each run of accepted draft tokens
     meta: Mapping[str, Any] = {}
     request: dict[str, Any] = {}  # flat fields, every value resolved
     adapter: str | None = None  # a hash of the LoRA adapter's content and scale
     engine: Provenance
+
+    def inspection_order(self, key: int = 0) -> Inspect:
+        fields = {name: getattr(self, name) for name in ("request", "token_ids", "drafted", "finish_reason")}
+        return Inspect(key=key, **fields)
 
 
 class Loading(Struct, frozen=True):
@@ -123,6 +133,28 @@ class Generated(Struct, frozen=True, gc=False):
     draft_tokens: int
     accepted_draft_tokens: int
     time: float
+    first: bool = False
+    held: str = ""  # text that waits: for a stop string, a ban, the rest of a character, or other beams
+    tokens: tuple[tuple[int, float, TopLogprobs], ...] = ()  # behind `text`, where logprobs are asked for
+
+
+class Drafted(Struct, frozen=True):
+    """A draft was checked. It comes before the step's `Generated`."""
+
+    job: int
+    source: DraftSource
+    pieces: list[str]  # the text of each token
+    accepted: int
+    instead: str  # what the model chose after those
+    saved_s: float  # an estimate; negative if the draft cost more time than it gained
+
+
+class Rewound(Struct, frozen=True):
+    """A banned string was taken back."""
+
+    job: int
+    place: int  # how many tokens stayed
+    text: str
 
 
 class Finished(Struct, frozen=True):
@@ -151,6 +183,57 @@ class Stepped(Struct, frozen=True):
     compute_s: float  # inside the backend
     time: float
     gpus: tuple[Gpu, ...] = ()
+    batch: list[tuple[int, int, int, int]] = []  # each job, with its prefill, decode and draft rows
+    admitted: list[int] = []
+    plan_s: float = 0.0
+    draft_s: float = 0.0
+    commit_s: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.plan_s + self.draft_s + self.compute_s + self.commit_s
+
+
+class Halted(Struct, frozen=True):
+    """The engine takes no step until `Go`, and its clock stands at `time`."""
+
+    reason: str  # "paused", "stepped", or what met a breakpoint
+    culprit: int | None  # that job
+    time: float
+
+
+class Continued(Struct, frozen=True):
+    time: float
+    left_out_s: float  # by which `time` is behind `time.perf_counter()` from now on
+
+
+class Candidate(Struct, frozen=True):
+    token: int
+    text: str
+    raw: float  # its probability under the model
+    final: float  # and after the job's controls
+    removed_by: str  # a control, or ""
+
+
+class InspectedToken(Struct, frozen=True):
+    token: int
+    text: str
+    origin: Origin
+    probability: float  # under the model
+    candidates: list[Candidate]  # the likeliest first, itself among them
+
+
+class Inspection(Struct, frozen=True):
+    key: int
+    prompt: str = ""  # exactly as the model saw it
+    tokens: list[InspectedToken] = []  # a stop token is the last
+    rewinds: list[Rewound] = []
+    error: str | None = None
+
+
+class CacheMap(Struct, frozen=True):
+    holders: list[int]  # of each page: how many sequences hold it, or -1 if it is only cached
+    pages: dict[int, list[int]]  # of each running job
 
 
 class Failed(Struct, frozen=True):
@@ -160,7 +243,8 @@ class Failed(Struct, frozen=True):
     bad_input: bool  # a model or option that the user can correct, not a fault in Treadle
 
 
-Event = Loading | Ready | Queued | Waiting | Prefilled | Generated | Finished | Stepped | Failed
+JobEvent = Queued | Waiting | Prefilled | Generated | Drafted | Rewound | Finished
+Event = Loading | Ready | JobEvent | Stepped | Halted | Continued | Inspection | CacheMap | Failed
 OnLoading = Callable[[Loading], None]
 
 
@@ -180,6 +264,9 @@ class Source(Protocol):
     def clear_cache(self) -> None:
         """Forgets the prefixes that no job holds, before any job that is submitted later starts."""
         ...
+
+    def debug(self, command: Command) -> None:
+        """Only a source with an engine of its own obeys."""
 
     def poll(self, timeout: float = 0.0) -> list[Event]:
         """The events since the last call, in order. Waits up to `timeout` seconds if there are none."""

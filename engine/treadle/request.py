@@ -12,6 +12,7 @@ from treadle.sampling import Count
 from treadle.sampling import Sampling as Sampling
 
 MOST_SAMPLES = 1024
+DERIVED_SEEDS = 2**53  # every JSON reader keeps integers below this exactly
 Item = TypeVar("Item")
 Ban = Annotated[str, Meta(max_length=1000)]
 
@@ -45,6 +46,7 @@ class Request(Struct, frozen=True, kw_only=True):
     choices: Sequence[str] | None = None
     grammar: str | None = None  # in Lark
     forced_prefix: str | Sequence[str] | None = None
+    forced_tokens: Sequence[Count] = ()  # the answer's first tokens
     token_healing: bool = False
     banned_strings: Ban | Sequence[Ban] = ()
     negative_prompt: str | None = None
@@ -127,6 +129,10 @@ class Unreadable(Struct, frozen=True, kw_only=True):
 
 def job_id(request: Request | Unreadable, number: int) -> str:
     return str(request.number or number if request.id is None else request.id)
+
+
+def derived_seed(seed: int, identity: bytes, occurrence: int) -> int:
+    return xxhash.xxh3_64_intdigest(b"%x %x %b" % (seed, occurrence, identity)) % DERIVED_SEEDS
 
 
 def listed(value: str | Sequence[Item]) -> Sequence[str | Item]:

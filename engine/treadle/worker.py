@@ -1,13 +1,14 @@
 """The engine's thread: commands in, events out."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from treadle.clock import Clock
+from treadle.commands import Command
 from treadle.errors import TreadleError
 from treadle.events import Event, Failed, Finished, Loading, Result
 from treadle.options import Options
@@ -15,6 +16,7 @@ from treadle.request import Request, Unreadable
 
 if TYPE_CHECKING:
     from treadle.engine import Engine
+    from treadle.stepper import Stepper
 
 # Tokenising a long queue happens between steps, so that it never holds up the running jobs for long.
 SUBMISSIONS_PER_STEP = 128
@@ -41,6 +43,8 @@ class Worker:
         self._submissions: deque[tuple[Request | Unreadable, float]] = deque()
         self._submitted = 0
         self._orders: list[tuple[int, Order]] = []  # each waits until the engine has that job
+        self._debugging: list[Command] = []
+        self._clock = Clock()
         self._closing = False
         self._native = False  # whether the thread has reached native code
         self._news = threading.Condition()
@@ -51,7 +55,7 @@ class Worker:
 
     def submit(self, request: Request | Unreadable) -> int:
         with self._commands:
-            first, now = self._submitted + 1, time.perf_counter()
+            first, now = self._submitted + 1, self._clock.now()
             for sample in request.samples():
                 self._submissions.append((sample, now))
                 self._submitted += 1
@@ -69,6 +73,11 @@ class Worker:
 
     def clear_cache(self) -> None:
         self._order(self._submitted, lambda engine: engine.clear_cache())
+
+    def debug(self, command: Command) -> None:
+        with self._commands:
+            self._debugging.append(command)
+            self._commands.notify()
 
     def poll(self, timeout: float = 0.0) -> list[Event]:
         with self._news:
@@ -92,10 +101,12 @@ class Worker:
         try:
             # Imported here so that the first screen does not wait for numpy and the tokenizer.
             from treadle.engine import Engine
+            from treadle.stepper import Stepper
 
-            with Engine(model, on_loading=self._report_loading, **msgspec.structs.asdict(options)) as engine:
+            settings = msgspec.structs.asdict(options)
+            with Engine(model, on_loading=self._report_loading, clock=self._clock, **settings) as engine:
                 self._publish([engine.ready])
-                self._serve(engine)
+                self._serve(engine, Stepper(engine))
         except _ClosedError:
             pass
         except TreadleError as error:
@@ -103,27 +114,30 @@ class Worker:
         except BaseException as error:  # a panic in the tokenizer is no Exception
             self._publish([*self._last_words, Failed(f"{type(error).__name__}: {error}", bad_input=False)])
 
-    def _serve(self, engine: "Engine") -> None:
-        while self._obey(engine):
+    def _serve(self, engine: "Engine", stepper: "Stepper") -> None:
+        while self._obey(engine, stepper):
             try:
-                events = engine.step()
+                events = stepper.advance()
             except BaseException:
                 self._last_words = engine.step()  # a failed step leaves an error result for every job
                 raise
             self._deliver(events)
 
-    def _obey(self, engine: "Engine") -> bool:
+    def _obey(self, engine: "Engine", stepper: "Stepper") -> bool:
         """Sleeps until there is work, and hands commands to the engine. False once closed."""
         with self._commands:
-            while not (engine.busy or self._submissions or self._orders or self._closing):
+            while not (self._submissions or self._orders or self._debugging):
+                if self._closing or (engine.busy and not stepper.halted):
+                    return not self._closing
                 self._commands.wait()
-            if not (self._submissions or self._orders):
-                return not self._closing
+            commands, self._debugging = self._debugging, []
             count = min(len(self._submissions), SUBMISSIONS_PER_STEP)
             submissions = [self._submissions.popleft() for _ in range(count)]
             handed_over = self._submitted - len(self._submissions)
             due = [order for job, order in self._orders if job <= handed_over]
             self._orders = [(job, order) for job, order in self._orders if job > handed_over]
+        for command in commands:
+            self._publish(stepper.obey(command))
         for request, released in submissions:
             engine.submit(request, released=max(released, engine.ready.time))
         for order in due:

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from stepping import drain, results_of, run
+from tiny_adapters import make_adapter
 from tiny_models import make_tiny_llama
 from treadle import Engine, Request, RequestError
 from treadle.events import Generated, Waiting
@@ -45,6 +46,7 @@ CONTROLS = [
     {"beams": 3},
     {"endless": True, "context_window": 100, "discard": 20, "truncate_prompt_tokens": 90},
     {"priority": 2},
+    {"forced_tokens": LETTERS[:3]},
     {"lora": 0},
     {"lora": 1, "lora_scale": 0.5},
 ]
@@ -58,10 +60,8 @@ def outputs(results):
 @pytest.fixture(scope="module")
 def trial(tmp_path_factory):
     """A model; each control alone and in random company; and what each gives by itself on a cold cache."""
-    from tiny_adapters import make_tiny_adapter
-
     folder = make_tiny_llama(tmp_path_factory.mktemp("mixed"), vocab_size=1003)
-    adapters = [str(make_tiny_adapter(tmp_path_factory.mktemp("lora"), folder, seed=seed)) for seed in (0, 1)]
+    adapters = [str(make_adapter(tmp_path_factory.mktemp("lora"), folder, seed=seed)) for seed in (0, 1)]
     rng, engine = random.Random(0), Engine(folder, draft="off", threads=1)
     requests, expected = [], []
     for seed, controls in enumerate(

@@ -41,6 +41,7 @@ JOB_PANELS = {
         "raw": "Complete prompts as they are, with no chat template.",
         "add_bos": "Start a raw prompt with the BOS token. By default, as the tokenizer does.",
         "token_healing": "Take the prompt's last token back, and let the model complete it.",
+        "forced_tokens": "A JSON list of the token ids that the answer starts with.",
         "max_new_tokens": "The most tokens to generate. It is lowered to the space left.",
         "min_new_tokens": "Do not stop before this many tokens.",
         "ignore_eos": "Go on past the model's end-of-text tokens.",
@@ -122,7 +123,15 @@ SINGLE_JOB_FLAGS = {
     "token_ids": "Run these tokens, a JSON list of ids.",
     "id": "That job's id.",
 }
-_JSON_FLAGS = ("messages", "token_ids", "json_schema", "logit_bias", "banned_tokens", "allowed_tokens")
+_JSON_FLAGS = (
+    "forced_tokens",
+    "messages",
+    "token_ids",
+    "json_schema",
+    "logit_bias",
+    "banned_tokens",
+    "allowed_tokens",
+)
 _FILE_FLAGS = ("json_schema", "grammar")
 _REPEATED_FLAGS = ("stop", "banned_strings", "choices", "forced_prefix", "dry_sequence_breakers")
 _TYPES_ON_A_COMMAND_LINE = dict.fromkeys(_REPEATED_FLAGS, list[str]) | dict.fromkeys(

@@ -32,6 +32,9 @@ class Answer:
         self.texts: list[str] = []
         self.held = 0  # the last tokens, which a ban may yet take back
         self.excluded: dict[int, list[int]] = {}  # by place: tokens that led to a ban
+        self.drafted: list[tuple[int, int]] = []  # as in `Result`
+        self.taken_back = array("i")  # by the last rewind
+        self.stopper: tuple[int, Outcome] | None = None  # the stop token, where the job is steered
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
 
@@ -47,7 +50,7 @@ class Answer:
     def commit(self, token: int, logprob: float, outcome: Outcome | None, now: float) -> bool:
         """True if the token is kept and more may follow. Otherwise the answer has ended or was rewound."""
         if token < 0 or token in self._stop_tokens:
-            return self._end_without(token)
+            return self._end_without(token, outcome)
         request, stream, bans, grammar = self._request, self._stream, self._bans, self.grammar
         before = stream.copy() if bans else stream
         self.tokens.append(token)
@@ -81,10 +84,19 @@ class Answer:
         self.texts.append(self._stream.flush())
         return False
 
-    def _end_without(self, token: int) -> bool:
+    def settle(self) -> None:
+        """Puts the tokens so far beyond the reach of bans."""
+        if self._bans:
+            self._bans.held, self.held = [], 0
+
+    def unfinished_text(self) -> str:
+        return "" if self.finish_reason else self._stream.flush()
+
+    def _end_without(self, token: int, outcome: Outcome | None) -> bool:
         if self.grammar and self.grammar.error:  # a failed matcher allows only EOS
             return self.end("error", self.grammar.error)
         if token >= 0:
+            self.stopper = (token, outcome) if outcome else None
             return self.end("stop_token")
         if token == NO_TOKEN_ALLOWED and self.grammar and self.grammar.satisfied:
             return self.end("grammar")
@@ -95,6 +107,8 @@ class Answer:
         earliest = count - self.held
         self.excluded = {place: each for place, each in self.excluded.items() if earliest <= place < count}
         self.excluded[count] = excluded
+        self.taken_back = self.tokens[count:]
+        self.drafted = [(start, min(run, count - start)) for start, run in self.drafted if start < count]
         del self.tokens[count:], self.logprobs[count:], self.outcomes[count:], self.times[count:]
         del self.texts[count:]
         self._stream = stream.copy()

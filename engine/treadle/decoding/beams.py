@@ -48,8 +48,8 @@ class Search(Job, ABC):
     def take_text(self) -> str:
         if self.answer.finish_reason:
             return super().take_text()
-        start, self._shown, self.new_tokens = self._shown, self._settled, self._depth
-        return "".join(self.answer.texts[start : self._shown])
+        start, self.shown, self.new_tokens = self.shown, self._settled, self._depth
+        return "".join(self.answer.texts[start : self.shown])
 
     def _choosing_spans(self) -> list[Span]:
         self.outputs = 0 if self._parked else len(self._live)

@@ -1,19 +1,18 @@
 """A request in progress: the rows that it adds to a step, and what it makes of their samples."""
 
 from array import array
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from treadle.backends.batch import Span, Steering
+from treadle.backends.batch import Outcome, Span, Steering
 from treadle.decoding.adapters import BoundAdapter
 from treadle.decoding.answer import Answer
 from treadle.decoding.grammar import Grammar
 from treadle.decoding.samplers import Samplers, failure
 from treadle.decoding.text import TextStream
 from treadle.decoding.vocabulary import Vocabulary, set_allowed
-from treadle.events import Provenance, Result
+from treadle.events import Drafted, DraftSource, Rewound
 from treadle.request import Request, job_id
 from treadle.scheduling.pages import PagePool, Sequence
 from treadle.scheduling.queue import Group
@@ -44,10 +43,13 @@ class Job(Group):
         vocabulary: Vocabulary,
         samplers: Samplers,
         adapter: BoundAdapter | None,
+        trace: int = 0,
     ):
+        """`trace` is how many candidates to record at each token."""
         self.request = request = prepared.request
         self._prompts = [array("i", ids) for ids in (prepared.token_ids, prepared.negative_ids) if ids]
-        sequences = [Sequence(prompt, adapter.key if adapter else "") for prompt in self._prompts]
+        forced = array("i", request.forced_tokens)
+        sequences = [Sequence(prompt + forced, adapter.key if adapter else "") for prompt in self._prompts]
         super().__init__(number, sequences, width=request.width, priority=request.priority)
         self.id = job_id(request, number)
         self.prompt, self.prompt_tokens = self._prompts[0], len(prepared.token_ids)
@@ -59,6 +61,8 @@ class Job(Group):
         self.discarded = 0  # by endless generation
         # Of the step that is planned:
         self.draft: list[int] = []
+        self.draft_source: DraftSource = "ngram"
+        self.draft_rates = 0.0, 0.0  # the seconds that an accepted token saves, and that a row costs
         self.outputs = 0
         self.choosing = False  # whether it ends in new tokens
 
@@ -66,18 +70,37 @@ class Job(Group):
         if not request.ignore_eos:
             self.stop_tokens |= vocabulary.eos_ids
         self._sampler = samplers.make(
-            request, prompt_tokens=self.prompt_tokens, stop_tokens=self.stop_tokens, branches=self._branches()
+            request,
+            prompt_tokens=self.prompt_tokens,
+            stop_tokens=self.stop_tokens,
+            branches=self._branches(),
+            trace=trace,
         )
         self.answer = self._new_answer(prepared, vocabulary)
-        self._occurrence, self._healed = prepared.occurrence, prepared.healed
-        self._released, self._vocabulary = released, vocabulary
-        self._adapter, self._weights = adapter, adapter and adapter.weights
+        self.occurrence, self.healed = prepared.occurrence, prepared.healed
+        self.released, self._vocabulary = released, vocabulary
+        self.adapter, self._weights = adapter, adapter and adapter.weights
         self._steering: Steering | None = None
-        self._steered = _is_steered(prepared)
-        self._shown = 0  # entries of the answer's texts
-        self._prompt_logprobs: list[float | None] = [None]
-        if request.prompt_logprobs and self.prompt_tokens > 1:
-            sequences[0].scored = 0
+        self._steered = bool(trace) or _is_steered(prepared)
+        self._forcing = bool(forced)
+        self.shown = 0  # entries of the answer's texts
+        self.answered = False
+        self.tells_tokens = bool(trace or request.logprobs or request.top_logprobs)
+        self.notices: list[Drafted | Rewound] = []  # until the generator takes them
+        # Of each token that was known before it was computed, as far as they are asked for.
+        self.scores: list[tuple[float, Outcome | None]] = []
+        if request.prompt_logprobs or self.tells_tokens:
+            scored = 0 if request.prompt_logprobs else self.prompt_tokens - 1
+            sequences[0].scored = scored if scored < len(sequences[0].tokens) - 1 else None
+
+    @property
+    def scoring(self) -> bool:
+        return self.sequences[0].scored is not None
+
+    def tell_tokens(self, always: bool) -> None:
+        """Has the logprobs of new tokens computed and told, even if the request did not ask for them."""
+        self.tells_tokens = always or self.request.logprobs or self.request.top_logprobs > 0
+        self._sampler.logprobs = self.tells_tokens
 
     @property
     def draft_room(self) -> int:
@@ -109,56 +132,17 @@ class Job(Group):
         for sequence in self.sequences:
             pool.advance(sequence, sequence.stop)
         if self.outputs:
-            self._prompt_logprobs += logprobs[row : row + self.outputs]
-            scored = len(self._prompt_logprobs) - 1
-            self.sequences[0].scored = scored if scored < self.prompt_tokens - 1 else None
-            if (lowest := min(sampled[row : row + self.outputs])) < 0:
-                self.answer.end("error", failure(lowest))
+            rows = slice(row, row + self.outputs)
+            self._take_scores(self.sequences[0], sampled[rows], logprobs[rows])
 
     def take_text(self) -> str:
         """The text that can be shown since the last call."""
-        answer, start = self.answer, self._shown
+        answer, start = self.answer, self.shown
         if answer.finish_reason:
-            self.new_tokens, self._shown = len(answer.tokens), len(answer.texts)
+            self.new_tokens, self.shown = len(answer.tokens), len(answer.texts)
         else:
-            self.new_tokens = self._shown = len(answer.tokens) - answer.held
-        return "".join(answer.texts[start : self._shown])
-
-    def result(self, engine: Provenance, now: float, unix_offset: float) -> Result:
-        request, answer = self.request, self.answer
-        assert answer.finish_reason is not None
-        now -= self.paused_s
-        times = answer.times or [now]
-        admitted = now if self.admitted is None else self.admitted
-        return Result(
-            id=self.id,
-            occurrence=self._occurrence,
-            choice=request.choice or 0,
-            text="".join(answer.texts),
-            prompt_token_ids=self.prompt.tolist(),
-            token_ids=answer.tokens.tolist(),
-            finish_reason=answer.finish_reason,
-            error=answer.error and located(answer.error, request.origin),
-            prompt_tokens=self.prompt_tokens,
-            cached_tokens=self.cached_tokens,
-            new_tokens=len(answer.tokens),
-            draft_tokens=self.draft_tokens,
-            accepted_draft_tokens=self.accepted_draft_tokens,
-            draft_steps=self.draft_steps,
-            preemptions=self.preemptions,
-            released_at=self._released + unix_offset,
-            queue_s=admitted - self._released,
-            prefill_s=times[0] - admitted,
-            decode_s=times[-1] - times[0],
-            itl_ms=[round((later - earlier) * 1000, 3) for earlier, later in pairwise(times)],
-            logprobs=answer.logprobs if request.logprobs else None,
-            top_logprobs=[outcome.top for outcome in answer.outcomes] if request.top_logprobs else None,
-            prompt_logprobs=self._prompt_logprobs if request.prompt_logprobs else None,
-            meta=request.meta,
-            request=request.to_fields(),
-            adapter=self._adapter.key if self._adapter else None,
-            engine=engine,
-        )
+            self.new_tokens = self.shown = len(answer.tokens) - answer.held
+        return "".join(answer.texts[start : self.shown])
 
     def _branches(self) -> int:
         return 0
@@ -188,14 +172,25 @@ class Job(Group):
         )
 
     def _scoring_span(self, first: Sequence, scored: int) -> Span:
-        """The prompt's last row is left for a step of its own, so that no span both scores and draws."""
+        """The last row is left for a step of its own, so that no span both scores and draws."""
         for other in self.sequences[1:]:
             other.stop = other.computed
-        first.stop = min(first.stop, self.prompt_tokens - 1)
+        first.stop = min(first.stop, len(first.tokens) - 1)
         self.choosing, self.outputs = False, max(first.stop - scored, 0)
-        return self._span(first, self.outputs)
+        self._steering = Steering() if self._steered else None
+        return self._span(first, self.outputs, self._steering)
+
+    def _take_scores(self, first: Sequence, sampled: list[int], logprobs: list[float]) -> None:
+        outcomes = self._steering.outcomes if self._steering else [None] * len(logprobs)
+        self.scores += zip(logprobs, outcomes, strict=True)
+        first.scored = first.stop if first.stop < len(first.tokens) - 1 else None
+        if (lowest := min(sampled)) < 0:
+            self.answer.end("error", failure(lowest))
 
     def _choosing_spans(self) -> list[Span]:
+        if self._forcing and not self._force():
+            self.outputs = 0
+            return [self._span(sequence, 0) for sequence in self.sequences]
         if self._steered:
             self._steering = self._steer(self.answer)
         self.outputs = 1 + len(self.draft)
@@ -205,12 +200,27 @@ class Job(Group):
             spans[1].sampler, self.outputs = None, 2
         return spans
 
+    def _force(self) -> bool:
+        """Commits the forced tokens, which the sequences have from the start. False if the job ends."""
+        answer, forced = self.answer, self.request.forced_tokens
+        unscored = 0.0, Outcome(None, [], []) if self._steered else None
+        scores = self.scores[-len(forced) :] or [unscored] * len(forced)
+        for token, (logprob, outcome) in zip(forced, scores, strict=True):
+            if not answer.commit(token, logprob, outcome, 0):
+                return (
+                    False
+                    if answer.finish_reason
+                    else answer.end("error", "`forced_tokens` has a banned string")
+                )
+        answer.settle()
+        return True
+
     def _steer(self, answer: Answer) -> Steering:
         masks = answer.grammar.masks(self.draft) if answer.grammar else None
-        if self._healed is not None and not answer.tokens:
+        if self.healed is not None and not answer.tokens:
             masks = self._vocabulary.open_masks(1 + len(self.draft))
             masks[0] = 0
-            set_allowed(masks[0], self._vocabulary.extensions(self._healed), True)
+            set_allowed(masks[0], self._vocabulary.extensions(self.healed), True)
         excluded = answer.excluded.get(len(answer.tokens), ())
         state = answer.outcomes[-1].state if answer.outcomes else None
         return Steering(masks, excluded, self.discarded, state, len(self._prompts) > 1)
@@ -220,6 +230,10 @@ class Job(Group):
     ) -> None:
         answer, draft, accepted = self.answer, self.draft, 0
         before = len(answer.tokens)
+        if self._forcing:
+            self._forcing, answer.times[:] = False, [now] * before
+            if answer.finish_reason:
+                return
         outcomes = self._steering.outcomes if self._steering else None
         while (
             (
@@ -232,17 +246,29 @@ class Job(Group):
         ):
             accepted, row = accepted + 1, row + 1
         if draft:
-            self.draft_steps += 1
-            self.draft_tokens += len(draft)
-            self.accepted_draft_tokens += accepted
-            self.draft = []
-        rewound = not (going or answer.finish_reason)
-        if rewound or (self.request.endless and going and self._discards() != self.discarded):
+            self._count_draft(before, accepted, sampled[row])
+        if not (going or answer.finish_reason):
+            text = self._vocabulary.pieces.decode(answer.taken_back.tolist())
+            self.notices.append(Rewound(self.number, len(answer.tokens), text))
             self._rebuild(pool, accepted)
-            return
-        for sequence in self.sequences:
-            sequence.tokens += answer.tokens[before:]
-            pool.advance(sequence, sequence.stop + accepted)
+        elif self.request.endless and going and self._discards() != self.discarded:
+            self._rebuild(pool, accepted)
+        else:
+            for sequence in self.sequences:
+                sequence.tokens += answer.tokens[before:]
+                pool.advance(sequence, sequence.stop + accepted)
+
+    def _count_draft(self, place: int, accepted: int, instead: int) -> None:
+        draft, self.draft = self.draft, []
+        self.draft_steps += 1
+        self.draft_tokens += len(draft)
+        self.accepted_draft_tokens += accepted
+        if (kept := min(accepted, len(self.answer.tokens) - place)) > 0:
+            self.answer.drafted.append((place, kept))
+        spelling, (token_s, row_s) = self._vocabulary.pieces.spelling, self.draft_rates
+        pieces, saved_s = list(map(spelling, draft)), accepted * token_s - len(draft) * row_s
+        chosen = spelling(instead) if instead >= 0 else ""
+        self.notices.append(Drafted(self.number, self.draft_source, pieces, accepted, chosen, saved_s))
 
     def _discards(self) -> int:
         """How many tokens endless generation has dropped. The number of tokens alone decides it."""
@@ -274,7 +300,3 @@ def _is_steered(prepared: Prepared) -> bool:
         or request.endless
         or request.sampling.mirostat_tau
     )
-
-
-def located(message: str, origin: str | None) -> str:
-    return f"{origin}: {message}" if origin else message

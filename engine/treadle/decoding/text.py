@@ -19,6 +19,10 @@ class Pieces(dict[int, str]):
         self[token] = piece = self.decode([token])
         return piece
 
+    def spelling(self, token: int) -> str:
+        """A special token has no text in an answer, and is shown by its name."""
+        return self[token] or self._tokenizer.decode([token], skip_special_tokens=False)
+
     def decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(self._anchor + tokens)[self._anchor_length :]
 

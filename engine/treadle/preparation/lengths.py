@@ -45,6 +45,7 @@ class Limits:
                 raise RequestError(
                     f"`keep` ({keep}) and `discard` ({discard}) fill the window of {window} tokens"
                 )
+            _check_forced(request, min(request.max_new_tokens, window - longest - 1))
             return fields | {"context_window": window, "keep": keep, "discard": discard}
         room = min(request.max_new_tokens, window - longest)
         if request.width > 1 and self._cache_tokens is not None:
@@ -55,7 +56,13 @@ class Limits:
                     f"{request.width} sequences from a prompt of {len(token_ids)} tokens do not fit in "
                     f"the cache of {self._cache_tokens} tokens"
                 )
+        _check_forced(request, room)
         return fields | {"max_new_tokens": room, "min_new_tokens": min(request.min_new_tokens, room)}
+
+
+def _check_forced(request: Request, room: int) -> None:
+    if (count := len(request.forced_tokens)) > room:
+        raise RequestError(f"there are {count} `forced_tokens`, and room for {room} new tokens")
 
 
 def _room_in(pages: int, request: Request, prompt: int, negative: int) -> int:

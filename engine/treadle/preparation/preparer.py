@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import xxhash
 from msgspec.structs import asdict, replace
 
 from treadle.checkpoint import Checkpoint
@@ -15,10 +14,9 @@ from treadle.errors import RequestError
 from treadle.preparation.lengths import Limits
 from treadle.preparation.prompts import Prompts
 from treadle.preparation.validation import validated
-from treadle.request import Request, listed
+from treadle.request import Request, derived_seed, listed
 from treadle.sampling import DEFAULT_SAMPLING, Sampling, check_sampling
 
-DERIVED_SEEDS = 2**53  # every JSON reader keeps integers below this exactly
 DEFAULT_GUIDANCE_SCALE = 1.5
 DEFAULT_BEAM_LENGTH = 4
 NO_DRAW = Sampling(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)  # beside `num_beams`
@@ -47,6 +45,7 @@ class Preparer:
         if not token_ids:
             raise RequestError("the prompt is empty once tokenised")
         self._check_ids(token_ids, "token")
+        self._check_ids(request.forced_tokens, "`forced_tokens`")
         healed = None
         if request.token_healing and len(token_ids) > 1 and self.vocabulary.can_heal(token_ids[-1]):
             healed = token_ids.pop()
@@ -59,7 +58,7 @@ class Preparer:
         if occurrence is None:
             occurrence = self._occurrences[identity, request.choice or 0]
             self._occurrences[identity, request.choice or 0] += 1
-        seed = self._derived_seed(identity, occurrence) if request.seed is None else request.seed
+        seed = derived_seed(self._seed, identity, occurrence) if request.seed is None else request.seed
         resolved = replace(request, seed=seed, **fields)
         return Prepared(resolved, token_ids, occurrence, text, negative_ids, healed, constraint)
 
@@ -111,14 +110,11 @@ class Preparer:
         self._check_ids([token for token in stop if isinstance(token, int)], "`stop` token")
         return stop
 
-    def _check_ids(self, ids: list[int], kind: str) -> None:
+    def _check_ids(self, ids: Sequence[int], kind: str) -> None:
         if ids and (highest := max(ids)) >= self.vocabulary.size:
             raise RequestError(
                 f"{kind} id {highest} is out of range: the model has {self.vocabulary.size} tokens"
             )
-
-    def _derived_seed(self, identity: bytes, occurrence: int) -> int:
-        return xxhash.xxh3_64_intdigest(b"%x %x %b" % (self._seed, occurrence, identity)) % DERIVED_SEEDS
 
 
 def _overridden(base: Sampling, changes: Sampling) -> Sampling:

@@ -127,7 +127,7 @@ class PagePool:
         if missing > self.available:
             return False
         for _ in range(missing):
-            page = self.free.pop() if self.free else self.cached.popitem(last=False)[0]
+            page = self._take()
             self.index.discard(page)
             self.holders[page], self.drafted[page] = 1, 0
             sequence.pages.append(page)
@@ -176,6 +176,9 @@ class PagePool:
         copies.append((source, sequence.pages[number]))
         self.drafted[sequence.pages[number]] = drafted
         sequence.indexed = min(sequence.indexed, number * self.page_tokens)
+
+    def _take(self) -> int:
+        return self.free.pop() if self.free else self.cached.popitem(last=False)[0]
 
     def _hold(self, page: int) -> None:
         self.cached.pop(page, None)

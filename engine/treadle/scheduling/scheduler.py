@@ -37,7 +37,7 @@ class Scheduler(Generic[G]):
         self.pool = pool
         self.running: list[G] = []  # by priority, and then in order of admission
         self.waiting: Queue[G] = Queue()
-        self._max_batch = max_batch
+        self.max_batch = max_batch
         self._step_tokens = step_tokens
         self._set_aside = 0
         self._explained: set[G] = set()  # waiting for reasons of their own
@@ -112,7 +112,7 @@ class Scheduler(Generic[G]):
             matches = [self.pool.match(sequence) for sequence in group.sequences]
             if self._why_prefix_is_awaited(group, matches[0]):
                 return
-            if len(self.running) < self._max_batch and not self._why_no_room(group, matches, plan):
+            if len(self.running) < self.max_batch and not self._why_no_room(group, matches, plan):
                 self._start(group, matches[0], plan)
                 return
             self._preempt(f"job {group.number} has a higher priority", plan)
@@ -165,8 +165,8 @@ class Scheduler(Generic[G]):
         plan.admitted.append(group)
 
     def _why_none_can_start(self, plan: Plan[G]) -> str:
-        if len(self.running) >= self._max_batch:
-            return f"the batch is full ({self._max_batch} running)"
+        if len(self.running) >= self.max_batch:
+            return f"the batch is full ({self.max_batch} running)"
         if plan.budget > 0:
             return ""
         for group in plan.groups[::-1]:

@@ -7,6 +7,7 @@ from treadle.decoding.drafting.costs import Market, StepCost
 from treadle.decoding.drafting.model import DraftModel
 from treadle.decoding.drafting.ngrams import LONGEST_REPEAT, Guesser, Library
 from treadle.decoding.job import Job
+from treadle.events import DraftSource
 from treadle.scheduling.pages import PagePool
 
 # Above this, so few guesses pay that looking for them costs more than they gain.
@@ -18,6 +19,7 @@ BETTER_THAN_A_MODEL = 0.8
 class Drafter:
     def __init__(self, cost: StepCost, model: DraftModel | None):
         self.model = model
+        self.enabled = True
         self._cost = cost
         self._library = Library()
         self._guessers: dict[Job, Guesser] = {}
@@ -29,15 +31,20 @@ class Drafter:
         jobs = [job for job in decoding if job.width == 1]
         for job in jobs:
             if job.answer.grammar and (forced := job.answer.grammar.forced()):
-                market.sell(_give(job, forced[: min(job.draft_room, market.left)], pool))
+                market.sell(give_draft(job, forced[: min(job.draft_room, market.left)], pool, "grammar"))
         self._drafting_s = 0.0
-        if market.price() > HOPELESS_PRICE:
-            return
-        self._guess([job for job in jobs if not job.draft], pool, market)
-        if self.model:
-            started = perf_counter()
-            self.model.draft(jobs, pool, market)
-            self._drafting_s = perf_counter() - started
+        if market.price() <= HOPELESS_PRICE:
+            self._guess([job for job in jobs if not job.draft], pool, market)
+            if self.model:
+                started = perf_counter()
+                self.model.draft(jobs, pool, market)
+                self._drafting_s = perf_counter() - started
+        if market.sold:
+            cost = self._cost
+            added = cost.seconds(rows, market.sold) - cost.seconds(rows, 0) + self._drafting_s
+            rates = cost.seconds(len(decoding), 0) / len(decoding), added / market.sold
+            for job in jobs:
+                job.draft_rates = rates
 
     def observe(self, *, rows: int, drafts: int, accepted: int, seconds: float) -> None:
         self._cost.observe(
@@ -48,7 +55,7 @@ class Drafter:
         self._guessers.pop(job, None)
         if self.model:
             self.model.forget(job)
-        if job.answer.tokens:
+        if self.enabled and job.answer.tokens:
             self._library.add(job.prompt[-LONGEST_REPEAT:] + job.answer.tokens)
 
     def clear(self) -> None:
@@ -69,12 +76,12 @@ class Drafter:
             counts[job] += 1
             market.sell(1)
         for job, count in counts.items():
-            market.sell(_give(job, self._guessers[job].draft(count), pool) - count)
+            market.sell(give_draft(job, self._guessers[job].draft(count), pool, "ngram") - count)
 
 
-def _give(job: Job, draft: list[int], pool: PagePool) -> int:
+def give_draft(job: Job, draft: list[int], pool: PagePool, source: DraftSource) -> int:
     """Returns how many rows that added."""
     sequence = job.sequences[0]
     if pool.grow(sequence, sequence.stop + len(draft)):
-        job.draft = draft
+        job.draft, job.draft_source = draft, source
     return len(job.draft)

@@ -87,6 +87,7 @@ class DraftModel:
                     self._records[job].withdraw()
                     continue
                 job.draft.append(token)
+                job.draft_source = "model"
                 market.sell(1)
                 chances[job] = chance
 
