@@ -1,5 +1,6 @@
 """`--dry-run`: each prompt as the model would see it. No weights are loaded."""
 
+import statistics
 from typing import Any
 
 import msgspec
@@ -11,22 +12,26 @@ from treadle.request import Request, Unreadable, job_id
 from treadle_tui import terminal
 from treadle_tui.plan import Plan
 from treadle_tui.session import ExitStatus
-from treadle_tui.text import UNPRINTABLE, visible
+from treadle_tui.text import UNPRINTABLE, counted, visible
 
 
 def print_prompts(plan: Plan) -> ExitStatus:
     plan.announce()
     checkpoint = Checkpoint.open(plan.model)
     preparer = Preparer(checkpoint, seed=plan.options.seed, cache_tokens=plan.options.cache_tokens)
-    status = ExitStatus.FINISHED
-    for number, request in enumerate(plan.requests, 1):
-        line: dict[str, Any] = {"id": job_id(request, number)}
+    status, lengths = ExitStatus.FINISHED, []
+    for position in dict.fromkeys(ticket.position for ticket in plan.tickets):
+        entry = plan.entries[position - 1]
+        line: dict[str, Any] = {"id": job_id(entry.request, position)}
         try:
-            line |= _rendered(request, preparer, checkpoint)
+            line |= _rendered(entry.request, preparer, checkpoint)
+            lengths.append(line["prompt_tokens"])
         except RequestError as error:
-            line["error"] = f"{request.origin}: {error}"
+            line["error"] = f"{entry.request.origin}: {error}"
             terminal.complain(visible(line["error"]))
             status = ExitStatus.SOME_FAILED
+        if entry.later_turns:
+            line["later_turns"] = entry.later_turns
         # As escapes these characters cannot disturb a terminal, and the JSON still means the same.
         text = UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(line).decode())
         try:
@@ -34,6 +39,11 @@ def print_prompts(plan: Plan) -> ExitStatus:
         except BrokenPipeError:  # as after `| head`
             terminal.discard(terminal.STDOUT)
             return ExitStatus.INTERRUPTED
+    if lengths:
+        terminal.tell(
+            f"{counted(len(lengths), 'prompt')} can run, of {min(lengths):,} to {max(lengths):,} tokens "
+            f"(median {statistics.median_low(lengths):,}, {sum(lengths):,} in all)"
+        )
     return status
 
 

@@ -1,20 +1,26 @@
 """What a front end knows about one job."""
 
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from treadle.errors import RequestError
 from treadle.events import Result
 from treadle.request import Request, Unreadable, with_system
 from treadle.runs.report import ratio
+from treadle.runs.schedule import Ticket
+
+_COPIED = ("prompt_tokens", "cached_tokens", "new_tokens", "draft_tokens", "accepted_draft_tokens", "preemptions")
 
 
 class Job(Struct, gc=False):
     number: int
     id: str
     request: Request | Unreadable  # as submitted, and then as the engine resolved it
-    stage: str = "waiting"  # "prefill", "generating", and then the finish reason
+    stage: str = "waiting"  # "prefill", "generating", "paused", and then the finish reason
     reason: str = ""  # its own reason for getting no work
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -31,6 +37,37 @@ class Job(Struct, gc=False):
     first_token_at: float | None = None
     last_token_at: float = 0.0
     result: Result | None = None  # without its per-token lists
+
+    @classmethod
+    def finished_earlier(cls, number: int, ticket: Ticket, result: Result) -> Self:
+        """A job as its line of the results file tells it."""
+        job = cls(number, result.id, ticket.request)
+        if result.request:
+            with suppress(RequestError):
+                resolved = Request.from_fields(result.request, ticket.request.origin)
+                job.request, job.max_new_tokens = replace(resolved, meta=result.meta), resolved.max_new_tokens
+        for name in _COPIED:
+            setattr(job, name, getattr(result, name))
+        job.stage, job.to_compute = result.finish_reason, result.prompt_tokens
+        if result.new_tokens or result.finish_reason not in {"error", "cancelled"}:
+            job.computed, job.started_at, job.first_token_at = result.prompt_tokens, 0.0, 0.0
+        job.keep(result)
+        return job
+
+    def keep(self, result: Result) -> None:
+        lists = dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"))
+        self.result = replace(result, prompt_token_ids=[], token_ids=[], itl_ms=[], request={}, **lists)
+        self.id, self.text, self.reason = result.id, result.text, ""
+
+    @property
+    def choice(self) -> str:
+        """Such as "#0" to "#3" for a request's four samples, as in its results, and "" if it has only one."""
+        request = self.request
+        return f"#{request.choice or 0}" if isinstance(request, Request) and request.n > 1 else ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.id} {choice}" if (choice := self.choice) else self.id
 
     @property
     def tokens_per_s(self) -> float | None:

@@ -1,51 +1,127 @@
 """Carries out a plan: claims its files, starts the engine, shows the run and winds it up."""
 
 import gc
+import itertools
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
+from treadle.errors import OptionError
+from treadle.runs import home
 from treadle.runs.output import OutputFile
+from treadle.runs.report import Questions, Report, look_up
+from treadle.runs.results import ResultsFile
+from treadle.runs.resume import Ledger, run_settings
+from treadle.runs.run import Run
 from treadle.worker import Worker
 from treadle_tui import terminal
+from treadle_tui.board import Board
 from treadle_tui.plan import Plan, extra_columns_note
 from treadle_tui.session import ExitStatus, Session
 from treadle_tui.terminal import Interruption
+from treadle_tui.text import counted, visible
 
 Mode = Literal["dashboard", "lines", "print", "quiet"]
 View = Callable[[Session, Interruption], None]
 
 # After each step the engine waits up to this long for the GIL, if the screen is being drawn.
 SWITCH_INTERVAL_S = 0.0002
+ERRORS_LISTED = 10
 
 
-def launch(plan: Plan, mode: Mode) -> ExitStatus:
+@dataclass(frozen=True)
+class Outputs:
+    """What a run is to leave behind."""
+
+    results: Path | None
+    report: Path | None
+    html: Path | None
+    questions: Questions
+    overwrite: bool
+    retry_errors: bool
+
+
+def launch(plan: Plan, outputs: Outputs, mode: Mode) -> ExitStatus:
     if mode == "dashboard" and not terminal.claim_for_dashboard():
         mode = "lines"
-    show = _view(mode, plan)
+    for column in outputs.questions.by:
+        if all(look_up(entry.request.meta, column) is None for entry in plan.entries):
+            raise OptionError(f"--by: no prompt has `{column}`; {extra_columns_note(plan.prompt_sets) or 'there are no extra columns'}")
+    settings = run_settings(plan.options, plan.defaults, plan.load)
     with ExitStack() as stack:
-        interruption = stack.enter_context(Interruption())
-        results, report = (
-            stack.enter_context(OutputFile(path, plan.overwrite)) if path else None
-            for path in (plan.output, plan.report)
+        file = stack.enter_context(_results_file(plan, outputs, settings))
+        ledger = Ledger(file, plan.tickets, plan.load, settings, outputs.retry_errors)
+        report, html = (
+            stack.enter_context(OutputFile(path, outputs.overwrite, ledger.run_id)) if path else None
+            for path in (outputs.report, outputs.html)
         )
         if mode != "quiet":
             plan.announce()
-        sys.setswitchinterval(SWITCH_INTERVAL_S)
-        worker = Worker(plan.model, plan.options, results.append if results else None)
-        stack.callback(worker.close)
-        session = Session(worker, plan.model, plan.requests)
-        gc.freeze()  # spares every later collection, on the engine's thread too, a walk over all this
+            _announce_resume(ledger)
+        if not outputs.results:
+            terminal.tell(f"results go to {file.path}")
+        interruption = stack.enter_context(Interruption())
+        session = None
         try:
-            show(session, interruption)
-        except BrokenPipeError:  # as after `| head`
-            terminal.discard(terminal.STDOUT)
+            if ledger.done < len(plan.tickets):
+                show = _view(mode, plan)
+                session = _start(plan, ledger)
+                _show(session, show, interruption)
         finally:
-            session.close()
-            _wind_up(session, mode, results, report)
-    return session.exit_status
+            if not outputs.results and ledger.done == len(plan.tickets):
+                home.mark_finished(file)
+            if session and mode == "dashboard":
+                _list_errors(session.board)
+            failure = session and session.board.failure
+            try:
+                if not (failure and ledger.done == ledger.resumed):
+                    _wind_up(ledger, outputs.questions, report, html, mode)
+            finally:
+                if failure:
+                    terminal.complain(failure.message)
+        if session:
+            return session.exit_status
+        failed = any(ledger.read(job).error for job in range(1, ledger.done + 1))
+        return ExitStatus.SOME_FAILED if failed else ExitStatus.FINISHED
+
+
+def _results_file(plan: Plan, outputs: Outputs, settings: dict[str, Any]) -> AbstractContextManager[ResultsFile]:
+    if outputs.results:
+        return ResultsFile(outputs.results, outputs.overwrite)
+    command = home.fingerprint(plan.model, settings, plan.tickets)
+    name = plan.prompt_sets[0].name
+    return home.file_at_home(name, command, afresh=outputs.overwrite, finished_too=outputs.retry_errors)
+
+
+def _announce_resume(ledger: Ledger) -> None:
+    name, left = ledger.file.name, len(ledger.tickets) - ledger.done
+    if not left:
+        terminal.tell(f"{name} already has every job; --overwrite starts again, --retry-errors reruns failures")
+    elif ledger.done:
+        terminal.tell(f"resuming {name}: {counted(ledger.done, 'job')} done, {left:,} to go")
+    if ledger.strays:
+        terminal.tell(f"{name} also has {counted(ledger.strays, 'result')} of other jobs, kept in it and in the report")
+
+
+def _start(plan: Plan, ledger: Ledger) -> Session:
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    session = Session(Run(Worker(plan.model, plan.options), ledger), plan.model)
+    session.run.start()
+    return session
+
+
+def _show(session: Session, show: View, interruption: Interruption) -> None:
+    gc.freeze()  # spares every later collection, on the engine's thread too, a walk over all this
+    try:
+        show(session, interruption)
+    except BrokenPipeError:  # as after `| head`
+        terminal.discard(terminal.STDOUT)
+    finally:
+        session.close()
 
 
 def _view(mode: Mode, plan: Plan) -> View:
@@ -59,19 +135,27 @@ def _view(mode: Mode, plan: Plan) -> View:
     return PLAIN_VIEWS[mode]().show
 
 
-def _wind_up(session: Session, mode: Mode, results: OutputFile | None, report: OutputFile | None) -> None:
-    from treadle_tui.summary import print_errors, print_summary
+def _list_errors(board: Board) -> None:
+    failed = (number for number, stage in enumerate(board.stage_of) if stage == "error")
+    for number in itertools.islice(failed, ERRORS_LISTED):
+        terminal.complain(visible(board.job(number).error or ""))
+    if (more := board.stages["error"] - ERRORS_LISTED) > 0:
+        terminal.complain(f"and {counted(more, 'more error')}")
 
-    board = session.board
-    if board.finished:
-        figures = session.tally.report()
-        if report:
-            report.write_document(figures)
-        if mode == "dashboard":
-            print_errors(board)
+
+def _wind_up(ledger: Ledger, questions: Questions, report: OutputFile | None, html: OutputFile | None, mode: Mode) -> None:
+    file, left = ledger.file, len(ledger.tickets) - ledger.done
+    if file.empty:
         if mode != "quiet":
-            print_summary(board, figures, {"results": results, "report": report})
-    elif mode != "quiet" and not board.failure:
-        terminal.tell("Stopped before any job had finished.")
-    if board.failure:
-        terminal.complain(board.failure.message)
+            terminal.tell("Stopped before any job had finished.")
+        return
+    if mode == "quiet" and not (report or html):
+        return
+    from treadle_tui.report.command import publish
+
+    publish({file.name: Report(file, questions)}, None, report, html, None if mode == "quiet" else sys.stderr)
+    if mode != "quiet":
+        written = {"results": file.path} | {name: each.path for name, each in (("report", report), ("page", html)) if each}
+        terminal.tell("\n".join(f"{name}: {path}" for name, path in written.items()))
+        if left:
+            terminal.tell(f"{counted(left, 'job')} not finished.{' The same command resumes.' * file.resumable}")

@@ -13,22 +13,53 @@ SAMPLES_TO_ESTIMATE = 4
 OUTPUT_TOKEN_COST = 3.0
 
 
+class Waits:
+    """The longest wait that ended in each sample, or 0 if none did."""
+
+    def __init__(self) -> None:
+        self.history: deque[float] = deque(maxlen=HISTORY_SAMPLES)
+        self.latest: float | None = None
+        self._longest = 0.0
+
+    def add(self, seconds: float) -> None:
+        if seconds > self._longest:
+            self._longest = seconds
+
+    def sample(self) -> None:
+        self.history.append(self._longest)
+        self.latest, self._longest = self._longest or self.latest, 0.0
+
+
 class Pace:
+    """Each history gets a value about twice a second."""
+
     def __init__(self, start: float):
         self.output_rates: deque[float] = deque(maxlen=HISTORY_SAMPLES)
         self.prefill_rates: deque[float] = deque(maxlen=HISTORY_SAMPLES)
+        self.held_pages: deque[float] = deque(maxlen=HISTORY_SAMPLES)
+        self.first_tokens = Waits()
+        self.token_gaps = Waits()
         self.samples = 0
         self.prefill_tokens = 0
+        self._held = 0
         self._sampled = (start, 0, 0)
 
     def record(self, step: Stepped, output_tokens: int) -> None:
         """`output_tokens` is the run's total after this step."""
         self.prefill_tokens += step.prefill_rows
+        self._held = step.held_pages
+        self.rest(step.time, output_tokens)
+
+    def rest(self, now: float, output_tokens: int) -> None:
+        """Lets time pass, also while there are no steps."""
         then, output_then, prefill_then = self._sampled
-        if (seconds := step.time - then) >= SAMPLE_S:
+        if (seconds := now - then) >= SAMPLE_S:
             self.output_rates.append((output_tokens - output_then) / seconds)
             self.prefill_rates.append((self.prefill_tokens - prefill_then) / seconds)
-            self._sampled = (step.time, output_tokens, self.prefill_tokens)
+            self.held_pages.append(self._held)
+            self.first_tokens.sample()
+            self.token_gaps.sample()
+            self._sampled = (now, output_tokens, self.prefill_tokens)
             self.samples += 1
 
     def seconds_for(self, prompt_tokens: float, output_tokens: float) -> float | None:

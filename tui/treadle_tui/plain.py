@@ -3,6 +3,8 @@
 import sys
 import time
 
+import msgspec
+
 from treadle.runs.report import ratio
 from treadle_tui import terminal
 from treadle_tui.board import Board
@@ -64,7 +66,7 @@ class Lines(Quiet):
     def _describe(self, job: Job, board: Board) -> str:
         excerpt = job.text[:EXCERPT_CHARACTERS] + ("…" if len(job.text) > EXCERPT_CHARACTERS else "")
         return (
-            f"{self._out.bold(f'{visible(job.id):<12}')} {self._out.cyan(f'{job.stage:<11}')} "
+            f"{self._out.bold(f'{visible(job.name):<12}')} {self._out.cyan(f'{job.stage:<11}')} "
             f"{job.new_tokens:>5} tokens {rate(job.tokens_per_s):>5} tok/s  {visible(excerpt)}"
         )
 
@@ -94,8 +96,14 @@ class Completions(Lines):
             f"{counted(job.prompt_tokens, 'prompt token')}, {job.cached_tokens:,} cached\n"
             f"queue {queue}, prefill {prefill}, decode {decode}; drafts {drafts}"
         )
-        heading = self._out.bold(f"── {visible(job.id)} ── {job.stage}")
-        return "\n".join([heading, visible(job.text, keep="\n\t"), self._out.cyan(figures), ""])
+        heading = self._out.bold(f"── {visible(job.name)} ── {job.stage}")
+        text = job.text
+        if getattr(job.request, "json_schema", None) is not None:
+            try:
+                text = msgspec.json.format(text)
+            except (ValueError, RecursionError):
+                heading += self._out.red(" ── not valid JSON")
+        return "\n".join([heading, visible(text, keep="\n\t"), self._out.cyan(figures), ""])
 
 
 def _status(board: Board, now: float) -> tuple[float, str]:
@@ -106,12 +114,12 @@ def _status(board: Board, now: float) -> tuple[float, str]:
         fraction = min(1.0, ratio(loading.done, loading.total) or 0.0)
         return fraction, f"{loading.stage}ing the model, {bytes_done(loading.done, loading.total)}"
     status = (
-        f"{clock(board.elapsed(now))}  {board.finished:,}/{len(board.jobs):,} done, "
+        f"{clock(board.elapsed(now))}  {board.finished:,}/{board.total:,} done, "
         f"{board.running} running, {rate(recent(board.pace.output_rates))} tok/s"
     )
     if (left := board.seconds_left()) is not None:
         status += f", about {clock(left + 1)} left"
-    return board.finished / len(board.jobs), status
+    return board.finished / board.total, status
 
 
 PLAIN_VIEWS = {"lines": Lines, "print": Completions, "quiet": Quiet}

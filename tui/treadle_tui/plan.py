@@ -3,14 +3,15 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import OptionError
 from treadle.options import Options
-from treadle.request import Request, Unreadable
-from treadle.runs.prompts import PromptSet, read_bundled_set, read_prompt_file, read_prompts
-from treadle.runs.records import request_from_record
+from treadle.runs.files.layouts import read_record
+from treadle.runs.files.prompts import PromptSet, Reading, read_bundled_set, read_prompt_file, read_prompts
+from treadle.runs.schedule import Entry, Load, Ticket, schedule
 from treadle_tui import terminal
 from treadle_tui.text import counted
 
@@ -23,41 +24,47 @@ class Plan:
     model: str
     options: Options
     prompt_sets: list[PromptSet]
-    output: Path | None
-    report: Path | None
-    overwrite: bool
+    defaults: Mapping[str, Any]
+    load: Load
 
-    @property
-    def requests(self) -> list[Request | Unreadable]:
-        return [request for prompt_set in self.prompt_sets for request in prompt_set.requests]
+    @cached_property
+    def entries(self) -> list[Entry]:
+        return [entry for prompt_set in self.prompt_sets for entry in prompt_set.entries]
+
+    @cached_property
+    def tickets(self) -> list[Ticket]:
+        return schedule(self.entries, self.load)
 
     def announce(self) -> None:
         """Says how each file was read, so that a wrong guess or a misspelt field is seen."""
         for each in self.prompt_sets:
             if each.name != COMMAND_LINE:
-                line = f"{each.name}: {counted(len(each.requests), 'job')}, read as {each.format}"
+                line = f"{each.name}: {counted(len(each.entries), 'prompt')}, read as {each.recognised}"
                 terminal.tell("; ".join(filter(None, [line, extra_columns_note([each])])))
-
-    def check_paths(self, files: Sequence[str]) -> None:
-        """Not even --overwrite lets one of a run's files take the place of another."""
-        taken = {Path(file).resolve(): "a prompt file" for file in files}
-        for flag, path in (("--output", self.output), ("--report", self.report)):
-            if path and not path.is_char_device():
-                if other := taken.get(path.resolve()):
-                    raise OptionError(f"{flag}: {path} is also {other}")
-                taken[path.resolve()] = f"the file of {flag}"
+        if (wanted := self.load.num_prompts or 0) > len(self.entries):
+            terminal.tell(f"there are fewer than {wanted:,} prompts; --repeat runs each of them several times")
+        if len(self.tickets) != len(self.entries):
+            terminal.tell(f"{counted(len(self.tickets), 'job')} in all")
 
 
-def read_prompt_sets(
-    files: Sequence[str], single_job: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> list[PromptSet]:
+def check_paths(inputs: Sequence[str | Path], kind: str, outputs: Mapping[str, Path | None]) -> None:
+    """Not even --overwrite lets one of a command's files take the place of another."""
+    taken = {_identity(Path(file)): kind for file in inputs}
+    for flag, path in outputs.items():
+        if path and not path.is_char_device():
+            if other := taken.get(_identity(path)):
+                raise OptionError(f"{flag}: {path} is also {other}")
+            taken[_identity(path)] = f"the file of {flag}"
+
+
+def read_prompt_sets(files: Sequence[str], single_job: Mapping[str, Any], reading: Reading) -> list[PromptSet]:
     if files.count("-") > 1:
         raise OptionError("standard input can be read only once")
-    prompt_sets = [_read(file, defaults) for file in files]
+    prompt_sets = [_read(file, reading) for file in files]
     if single_job:
-        request = request_from_record(single_job, defaults, COMMAND_LINE)
-        prompt_sets.append(PromptSet(COMMAND_LINE, "text", [request]))
-    return prompt_sets or [read_bundled_set(defaults)]
+        entry, _ = read_record(dict(single_job), reading.defaults, COMMAND_LINE)
+        prompt_sets.append(PromptSet(COMMAND_LINE, "", [entry]))
+    return prompt_sets or [read_bundled_set(reading)]
 
 
 def extra_columns_note(prompt_sets: Sequence[PromptSet]) -> str:
@@ -67,8 +74,16 @@ def extra_columns_note(prompt_sets: Sequence[PromptSet]) -> str:
     return f"extra columns, kept as meta: {', '.join(columns)}" if columns else ""
 
 
-def _read(file: str, defaults: Mapping[str, Any]) -> PromptSet:
+def _identity(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:
+        return path.resolve()
+    return status.st_dev, status.st_ino
+
+
+def _read(file: str, reading: Reading) -> PromptSet:
     if file != "-":
-        return read_prompt_file(Path(file), defaults)
+        return read_prompt_file(Path(file), reading)
     with open(sys.stdin.fileno(), "rb", closefd=False) as stream:
-        return read_prompts(stream, defaults, "stdin")
+        return read_prompts(stream, reading, "stdin")

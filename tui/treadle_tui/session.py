@@ -1,11 +1,8 @@
 """One run, as a front end holds it."""
 
-from collections.abc import Iterable
 from enum import IntEnum
 
-from treadle.events import Finished, Source
-from treadle.request import Request, Unreadable
-from treadle.runs.report import Tally
+from treadle.runs.run import Run
 from treadle_tui.board import Board
 from treadle_tui.job import Job
 
@@ -18,28 +15,18 @@ class ExitStatus(IntEnum):
 
 
 class Session:
-    def __init__(self, source: Source, model: str, requests: Iterable[Request | Unreadable]):
-        self.source = source
-        self.board = Board(model)
-        self.tally = Tally()
-        for request in requests:
-            self.submit(request)
-
-    def submit(self, request: Request | Unreadable) -> None:
-        self.board.add(self.source.submit(request), request)
+    def __init__(self, run: Run, model: str):
+        """Make it before the run starts."""
+        self.run = run
+        self.board = Board(model, run)
 
     def update(self) -> list[Job]:
         """Takes in what has happened since the last call, and returns the jobs that finished."""
-        events = self.source.poll()
-        self.board.fold(events)
-        finished = [event for event in events if type(event) is Finished]
-        for event in finished:
-            self.tally.add(event.result)
-        return [self.board.jobs[event.job] for event in finished]
+        return self.board.fold(self.run.poll())
 
     def close(self) -> list[Job]:
-        """Stops the source, and returns the jobs that finished in its last steps."""
-        self.source.close()
+        """Stops the run, and returns the jobs that finished in its last steps."""
+        self.run.close()
         return self.update()
 
     @property

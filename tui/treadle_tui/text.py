@@ -41,6 +41,11 @@ def duration(seconds: float | None) -> str:
     return f"{seconds:.1f} s" if seconds < 100 else clock(seconds)
 
 
+def milliseconds(value: float | None) -> str:
+    """A number of them, to at least three digits."""
+    return ABSENT if value is None else f"{value:,.{2 if value < 9.995 else 1 if value < 99.95 else 0}f}"
+
+
 def clock(seconds: float) -> str:
     minutes, second = divmod(int(seconds), 60)
     hour, minute = divmod(minutes, 60)

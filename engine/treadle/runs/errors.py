@@ -8,4 +8,12 @@ class PromptFileError(TreadleError):
 
 
 class OutputFileError(TreadleError):
-    """A results file or report cannot be written."""
+    """A results file or report cannot be read or written."""
+
+
+class FileInUseError(OutputFileError):
+    """Another run is writing to the results file."""
+
+
+class ResumeError(TreadleError):
+    """A results file belongs to another run than this one."""

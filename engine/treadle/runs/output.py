@@ -1,38 +1,47 @@
-"""The files that a run writes."""
+"""Reports and exports: files that are written whole."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
-
-import msgspec
+from typing import Self
 
 from treadle.runs.errors import OutputFileError
 
+# A report names its run this near to its start.
+OPENING_BYTES = 512
+
 
 class OutputFile:
-    """A JSON file that is claimed before a run, but changed only once there is something to put in it.
+    """A file that is claimed before a run, but changed only once there is something to put in it.
 
     So a bad path is found at the start, and a run that gives nothing neither destroys nor leaves a file.
+    A resumed run may replace its own earlier report, which it knows by `run_id`.
     """
 
-    def __init__(self, path: Path, overwrite: bool = False):
+    def __init__(self, path: Path, overwrite: bool = False, run_id: str | None = None):
         self.path = path
         self.written = False
         try:
             self._created = not path.exists()
-            self._replacing = path.is_file()  # a pipe or a device holds nothing to lose
-            if self._replacing and not overwrite:
+            # A pipe or a device holds nothing to lose.
+            self._replacing = path.is_file() and not path.absolute().is_relative_to("/dev")
+            if self._replacing and not (overwrite or _is_replaceable(path, run_id)):
                 raise OutputFileError(f"{path} already exists. Choose another name, or pass --overwrite")
             self._file = path.open("xb" if self._created else "ab")
         except OSError as error:
             raise self._failure(error) from None
 
-    def append(self, record: Any) -> None:
-        """Adds one line. It has reached the operating system when this returns."""
-        self._write(msgspec.json.encode(record))
-
-    def write_document(self, document: Any) -> None:
-        self._write(msgspec.json.format(msgspec.json.encode(document)))
+    def write(self, pieces: Iterable[bytes]) -> None:
+        try:
+            if self._replacing:
+                self._file.truncate(0)
+            self._file.writelines(pieces)
+            self._file.flush()
+        except BrokenPipeError:  # as after `| head`
+            return
+        except OSError as error:
+            raise self._failure(error) from None
+        self.written = True
 
     def close(self) -> None:
         with suppress(OSError):  # only a write that has already been reported can fail here
@@ -46,15 +55,12 @@ class OutputFile:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _write(self, encoded: bytes) -> None:
-        try:
-            if self._replacing and not self.written:
-                self._file.truncate(0)
-            self._file.write(encoded + b"\n")
-            self._file.flush()
-        except OSError as error:
-            raise self._failure(error) from None
-        self.written = True
-
     def _failure(self, error: OSError) -> OutputFileError:
         return OutputFileError(f"cannot write {self.path}: {error.strerror}")
+
+
+def _is_replaceable(path: Path, run_id: str | None) -> bool:
+    """An empty file is what a killed run leaves."""
+    with path.open("rb") as file:
+        opening = file.read(OPENING_BYTES)
+    return not opening or bool(run_id and f'"run": "{run_id}"'.encode() in opening)

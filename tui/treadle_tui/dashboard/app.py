@@ -8,13 +8,15 @@ from rich.traceback import Traceback
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.content import Content
-from textual.widgets import Footer, Static
+from textual.widgets import Footer, Input, Static
 
+from treadle_tui.dashboard.charts import Charts
 from treadle_tui.dashboard.details import Details
 from treadle_tui.dashboard.header import Header
 from treadle_tui.dashboard.help import Help
 from treadle_tui.dashboard.palette import THEME, Palettes
 from treadle_tui.dashboard.table import JobTable
+from treadle_tui.job import Job
 from treadle_tui.session import Session
 from treadle_tui.terminal import Interruption
 from treadle_tui.text import visible
@@ -26,12 +28,26 @@ LONGEST_FRAME_S = 1 / 3
 FRAME_SMOOTHING = 0.2
 
 
+class FilterBox(Input):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "submit", "keep"),
+        Binding("escape", "app.close_details", "clear"),
+    ]
+
+    def __init__(self) -> None:
+        super().__init__(placeholder="a stage, running, done, or any text; ! negates")
+        self.cursor_blink = False
+
+
 class Dashboard(App[None]):
     TITLE = "treadle"
     CSS_PATH = "app.tcss"
+    AUTO_FOCUS = "JobTable, VerticalScroll"
     ENABLE_COMMAND_PALETTE: ClassVar[bool] = False
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("x", "cancel", "cancel job"),
+        Binding("p", "pause", "pause"),
+        Binding("x", "cancel", "cancel"),
+        Binding("v", "charts", show=False),
         Binding("escape", "close_details", show=False),
         Binding("question_mark,f1", "help", "help"),
         Binding("q", "quit", "quit"),
@@ -50,15 +66,19 @@ class Dashboard(App[None]):
         self._notice = notice
         palettes = Palettes(THEME)
         self.header = Header(session.board, palettes)
+        self.charts = Charts(session.board, palettes)
+        self.filter_box = FilterBox()
         self.table = JobTable(session.board, palettes)
         self.details = Details(session.board, palettes)
 
     def compose(self) -> ComposeResult:
         yield self.header
+        yield self.charts
         if self._notice:
             yield Static(Content(visible(self._notice)), id="notice")
         yield self.table
         yield self.details
+        yield self.filter_box
         yield Footer()
 
     def on_mount(self) -> None:
@@ -71,6 +91,7 @@ class Dashboard(App[None]):
             self.exit()
         elif not isinstance(self.screen, Help):  # a change beneath a dialog repaints the whole screen
             self.header.redraw()
+            self.charts.redraw()
             self.table.update()
             self._update_details()
 
@@ -83,19 +104,45 @@ class Dashboard(App[None]):
         self.details.output.focus()
 
     def action_close_details(self) -> None:
-        self.screen.remove_class("-details")
+        if not self.screen.has_class("-details"):
+            self.filter_box.value = ""
+        self.screen.remove_class("-details", "-filtering")
         self.table.focus()
+
+    def action_filter(self) -> None:
+        self.screen.remove_class("-details")
+        self.screen.add_class("-filtering")
+        self.filter_box.focus()
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        self.table.filter(event.value)
+
+    def on_input_submitted(self) -> None:
+        self.screen.remove_class("-filtering")
+        self.table.focus()
+
+    def action_charts(self) -> None:
+        self.screen.toggle_class("-other-charts")
 
     def action_select(self, rows: int) -> None:
         self.table.action_move(rows)
 
     def action_cancel(self) -> None:
-        job = self.table.selected
-        if not job.result:
-            self._session.source.cancel(job.number)
+        if job := self._target():
+            self._session.run.cancel(job.number)
+
+    def action_pause(self) -> None:
+        if job := self._target():
+            run = self._session.run
+            (run.resume if job.stage == "paused" else run.pause)(job.number)
 
     def action_help(self) -> None:
         self.push_screen(Help())
+
+    def _target(self) -> Job | None:
+        """The unfinished job that a key acts on. One that cannot be seen is only brought into view."""
+        seen = self.screen.has_class("-details") or self.table.reveal()
+        return self.table.selected if seen and not self.table.selected.result else None
 
     def _update_details(self) -> None:
         if self.screen.has_class("-details"):

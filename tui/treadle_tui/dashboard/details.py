@@ -12,7 +12,8 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.content import Content
 
-from treadle.request import PROMPT_FIELDS, Request
+from treadle.request import Request
+from treadle.runs.schedule import given_fields
 from treadle_tui.board import Board
 from treadle_tui.dashboard.canvas import Canvas
 from treadle_tui.dashboard.drawing import Line, fit, head, wrap
@@ -96,7 +97,7 @@ class Details(Container):
         super().__init__()
         self._board = board
         self._ink = palettes.plain
-        self._job: Job | None = None
+        self._shown: object = None
         self._facts = Pane("facts", self._ink)
         self._prompt = Pane("prompt", self._ink)
         self.output = Pane("output", self._ink)
@@ -110,20 +111,20 @@ class Details(Container):
 
     def show(self, job: Job) -> None:
         ink = self._ink
-        if job is not self._job:
-            self._job = job
+        if (job.number, job.request) != self._shown:
+            self._shown = job.number, job.request
             name = "" if job.id == str(job.number) else f"  {head(job.id, ID_CELLS).rstrip()}"
             self._frames[self._facts].border_title = Content(f"job {job.number}{name}")
             for pane in self._frames:
                 pane.rewind(growing=pane is self.output and not job.result)
             turns = [(head(role, LABEL_CELLS - 1).rstrip(), text, ink.text) for role, text in job.turns()]
             self._prompt.show(turns)
-        self._facts.show(list(_facts(job, self._board.why_waiting(job), ink)))
+        self._facts.show(list(_facts(job, self._board, ink)))
         self.output.show([("", job.text, ink.text)])
 
 
-def _facts(job: Job, reason: str, ink: Palette) -> Iterator[Paragraph]:
-    why = job.error or reason
+def _facts(job: Job, board: Board, ink: Palette) -> Iterator[Paragraph]:
+    why = job.error or board.why_waiting(job)
     yield "stage", f"{job.stage}: {why}" if why else job.stage, ink.stage(job.stage)
     if job.prompt_tokens:
         tokens = f"{job.prompt_tokens:,} prompt, {job.cached_tokens:,} cached, "
@@ -137,21 +138,16 @@ def _facts(job: Job, reason: str, ink: Palette) -> Iterator[Paragraph]:
         yield "preempted", counted(job.preemptions, "time"), ink.text
     request = job.request
     if isinstance(request, Request):
-        yield "settings", _listed(_settings(request)), ink.text
+        if request.n > 1:
+            yield "choice", f"{request.choice or 0}, of 0 to {request.n - 1}", ink.text
+        # As given, since the resolved request spells out every default.
+        settings = given_fields(board.run.tickets[job.number - 1].request)
+        seed = {} if request.seed is None else {"seed": request.seed}
+        yield "settings", _listed(settings | seed), ink.text
     if request.meta:
         yield "meta", _listed(dict(request.meta)), ink.text
     if request.origin:
         yield "from", request.origin, ink.text
-
-
-def _settings(request: Request) -> dict[str, Any]:
-    """The sampling settings, and whatever else is switched on."""
-    sampling = msgspec.structs.asdict(request.sampling)
-    shown_elsewhere = {"id", "system", "max_new_tokens", *PROMPT_FIELDS, *sampling}
-    others = {name: value for name, value in request.to_fields().items() if name not in shown_elsewhere}
-    return {name: value for name, value in sampling.items() if value is not None} | {
-        name: value for name, value in others.items() if value or name in {"seed", "add_bos"}
-    }
 
 
 def _listed(fields: dict[str, Any]) -> str:

@@ -76,10 +76,10 @@ def meter(parts: Sequence[tuple[float, Style]], total: float, width: int, palett
     return line
 
 
-def graph(values: Sequence[float], width: int, height: int, style: Style) -> list[Line]:
-    """A column for each of the latest values, scaled to the largest of them."""
+def graph(values: Sequence[float], width: int, height: int, style: Style, peak: float = 0) -> list[Line]:
+    """A column for each of the latest values, scaled to `peak` or else the largest of them."""
     shown = list(values)[-width:] if width > 0 else []
-    peak = max(shown, default=0.0) or 1.0
+    peak = peak or max(shown, default=0.0) or 1.0
     levels = [max(1, round(8 * height * value / peak)) for value in shown]
     rows = []
     for floor in range(8 * (height - 1), -1, -8):

@@ -2,11 +2,13 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from pathlib import PurePath
 
 from rich.segment import Segment
 from rich.style import Style
 
+from treadle.events import Gpu
 from treadle.runs.report import ratio
 from treadle_tui.board import Board
 from treadle_tui.dashboard.canvas import Canvas
@@ -34,7 +36,7 @@ class Header(Canvas):
     def draw(self, width: int, height: int) -> list[Line]:
         board, now = self._board, time.perf_counter()
         # The counts must never disagree with the rows, so a change of stage does not wait for the clock.
-        counts = (board.finished, board.running, board.stages["prefill"])
+        counts = (board.finished, board.running, board.stages["prefill"], board.stages["paused"])
         moment = (width, height, counts, board.ready or board.loading, board.over or now // TOTALS_EVERY_S)
         if moment != self._drawn_for:
             self._drawn_for = moment
@@ -60,6 +62,10 @@ def _title(board: Board, now: float, width: int, ink: Palette) -> Line:
     if ready := board.ready:
         engine = ready.engine
         facts = [engine.weights, f"{engine.backend} {engine.instruction_set} ×{ready.threads}"]
+        if board.last_step and board.last_step.gpus:
+            facts.insert(0, _gpus(board.last_step.gpus, width))
+        if len(levels := board.run.ledger.load.levels) > 1:
+            facts.insert(0, f"level {board.run.level + 1}/{len(levels)}: {levels[board.run.level]}")
         if width >= FOUR_BOXES_FROM:
             facts += [f"kv {engine.kv}", f"batch up to {ready.max_batch}"]
             facts += [f"step {board.last_step.step:,}"] if board.last_step else []
@@ -67,6 +73,16 @@ def _title(board: Board, now: float, width: int, ink: Palette) -> Line:
             if length(left) + len(fact) + 2 + length(right) <= width:
                 left.append(Segment(f"  {fact}", ink.muted))
     return fit(spread(left, right, width, ink), width, ink)
+
+
+def _gpus(gpus: Sequence[Gpu], width: int) -> str:
+    """Each one where there is room, and otherwise all together."""
+    groups = [[gpu] for gpu in gpus] if width >= FOUR_BOXES_FROM and len(gpus) <= 2 else [list(gpus)]
+    return "  ".join(
+        f"GPU {sum(gpu.used_bytes for gpu in group) / 1e9:.1f}/{sum(gpu.total_bytes for gpu in group) / 1e9:.0f} GB "
+        + percent(sum(gpu.load for gpu in group) / len(group))
+        for group in groups
+    )
 
 
 def _loading(board: Board, now: float, width: int, height: int, ink: Palette) -> list[Line]:
@@ -120,22 +136,24 @@ def _jobs(board: Board, width: int, height: int, ink: Palette) -> list[Line]:
         "generating": (stages["generating"], ink.generating),
         "prefill": (stages["prefill"], ink.prefill),
     }
-    body = [meter(list(counts.values()), len(board.jobs), inner, ink)]
+    body = [meter(list(counts.values()), board.total, inner, ink)]
     counts |= {"waiting": (stages["waiting"], ink.text), "running": (board.running, ink.generating)}
 
     def figure(name: str) -> Line:
         count, style = counts[name]
         return _figure(_short(count), name, style if count else ink.muted, ink)
 
+    counts["paused"] = (stages["paused"], ink.cached)
     if height >= LISTS_FROM:
-        pairs = (("generating", "done"), ("prefill", "failed"), ("waiting", "cancelled"))
+        last = "paused" if stages["paused"] else "cancelled"
+        pairs = (("generating", "done"), ("prefill", "failed"), ("waiting", last))
         body += [fit(figure(left), inner // 2, ink) + figure(right) for left, right in pairs]
     elif board.over:
         body.append(_pair(figure("done"), figure("cancelled") if stages["cancelled"] else [], inner, ink))
     else:
         body.append(_pair(figure("running"), figure("waiting"), inner, ink))
     title = figure("failed") if stages["error"] and height < LISTS_FROM else [Segment("jobs", ink.done)]
-    note = [Segment(f"{board.finished:,}", ink.strong), Segment(f"/{len(board.jobs):,}", ink.muted)]
+    note = [Segment(f"{board.finished:,}", ink.strong), Segment(f"/{board.total:,}", ink.muted)]
     return box(title, note, _centred(body, height), width, ink)
 
 

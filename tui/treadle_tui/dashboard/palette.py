@@ -48,6 +48,7 @@ class Palette:
             "waiting": self.muted,
             "prefill": self.prefill,
             "generating": self.generating,
+            "paused": self.cached,
             "cancelled": self.muted,
             "error": self.error,
         }

@@ -5,6 +5,7 @@ from typing import Self
 
 from rich.segment import Segment
 
+from treadle_tui.board import Board
 from treadle_tui.dashboard.drawing import Line, fit, head, meter, spread, tail
 from treadle_tui.dashboard.palette import Palette
 from treadle_tui.job import Job
@@ -19,6 +20,7 @@ class Columns:
 
     total: int
     number: int
+    choice: int
     id: int
     prompt: int
     bar: int
@@ -27,21 +29,22 @@ class Columns:
     roomy: bool  # there is room for cached tokens, and the time to the first token
 
     @classmethod
-    def fitting(cls, width: int, jobs: int, longest_id: int, prompt_tokens: int, new_tokens: int) -> Self:
+    def fitting(cls, width: int, board: Board) -> Self:
         return cls(
             total=width,
-            number=len(str(jobs)),
-            id=min(longest_id, 18 if width >= 140 else 10) if width >= 96 else 0,
+            number=len(str(board.total)),
+            choice=len(str(board.most_samples - 1)) + 2 if board.most_samples > 1 else 0,
+            id=min(board.longest_id, 18 if width >= 140 else 10) if width >= 96 else 0,
             prompt=width // 6 if width >= 160 else 0,
             bar=16 if width >= 160 else 10 if width >= 110 else 7,
-            prompt_digits=max(4, len(str(prompt_tokens))),
-            output_digits=max(3, len(str(new_tokens))),
+            prompt_digits=max(4, len(str(board.longest_prompt))),
+            output_digits=max(3, len(str(board.longest_output))),
             roomy=width >= 130,
         )
 
     @property
     def names_width(self) -> int:
-        return self.number + 1 + (self.id and self.id + 3) + (self.prompt and self.prompt + 2)
+        return self.number + 1 + self.choice + (self.id and self.id + 3) + (self.prompt and self.prompt + 2)
 
     def figures(self, prefill: str, cached: str, tokens: str, speed: str, draft: str, first: str) -> str:
         tokens = tokens.rjust(2 * self.output_digits + 1)
@@ -50,8 +53,8 @@ class Columns:
         prefill = prefill.rjust(2 * self.prompt_digits + 1)
         return f" {prefill}  {cached:>6}  {tokens}  {speed:>5}  {draft:>5}  {first:>7}  "
 
-    def names(self, number: str, id: str, prompt: str) -> str:
-        text = f"{number:>{self.number}} "
+    def names(self, number: str, choice: str, id: str, prompt: str) -> str:
+        text = f"{number:>{self.number}} " + (choice.ljust(self.choice) if self.choice else "")
         if self.id:
             text += f" {head(id, self.id)}  "
         if self.prompt:
@@ -61,11 +64,9 @@ class Columns:
 
 def heading(columns: Columns, status: Line, ink: Palette) -> Line:
     figures = columns.figures("", "cached", "tokens", "tok/s", "draft", "ttft")
-    names = columns.names("#", "id", "prompt")
+    names = columns.names("#", "n", "id", "prompt")
     text = f" {names}{'stage':<{STAGE_CELLS}} {'prefill':<{columns.bar}}{figures}output"
-    titles = [Segment(text, ink.muted)]
-    fits = len(text) + sum(len(segment.text) for segment in status) < columns.total
-    return spread(titles, status if fits else [], columns.total, ink)
+    return fit(spread([Segment(text, ink.muted)], status, columns.total, ink), columns.total, ink)
 
 
 def row(job: Job, reason: str, columns: Columns, selected: bool, ink: Palette) -> Line:
@@ -94,7 +95,7 @@ def row(job: Job, reason: str, columns: Columns, selected: bool, ink: Palette) -
 
 def _names(job: Job, columns: Columns) -> str:
     turns = job.turns() if columns.prompt else []
-    return columns.names(str(job.number), job.id, turns[-1][1] if turns else "")
+    return columns.names(str(job.number), job.choice, job.id, turns[-1][1] if turns else "")
 
 
 def _prefill_bar(job: Job, width: int, ink: Palette) -> Line:

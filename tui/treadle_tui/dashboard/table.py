@@ -1,5 +1,6 @@
 """The table of jobs. Only the rows in view are ever drawn."""
 
+import asyncio
 from typing import ClassVar
 
 from rich.segment import Segment
@@ -10,16 +11,23 @@ from textual.message import Message
 
 from treadle_tui.board import Board
 from treadle_tui.dashboard.canvas import Canvas
-from treadle_tui.dashboard.drawing import Line, fit
+from treadle_tui.dashboard.drawing import Line, fit, head
+from treadle_tui.dashboard.listing import Listing
 from treadle_tui.dashboard.palette import Palettes
 from treadle_tui.dashboard.rows import Columns, heading, row
 from treadle_tui.job import Job
+from treadle_tui.ranks import ORDERS
+from treadle_tui.text import percent
 
 HEADING_LINES = 1
-FINISHED_ROWS_IN_VIEW = 2  # above the oldest unfinished job, while following
+FINISHED_ROWS_IN_VIEW = 2  # above the running jobs, while following
+SEARCH_SLICE_S = 0.008
+QUERY_CELLS = 16
 
 
 class JobTable(Canvas, can_focus=True):
+    """While it follows, the view stays on the running jobs. Otherwise it stays on the cursor's job."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "move(-1)", show=False),
         Binding("down,j", "move(1)", show=False),
@@ -28,6 +36,9 @@ class JobTable(Canvas, can_focus=True):
         Binding("home,g", "end(-1)", show=False),
         Binding("end,G", "end(1)", show=False),
         Binding("enter", "open", "details"),
+        Binding("slash", "app.filter", "filter"),
+        Binding("s", "sort", "sort"),
+        Binding("r", "reverse", show=False),
         Binding("f,F", "follow", "follow"),
     ]
 
@@ -40,38 +51,53 @@ class JobTable(Canvas, can_focus=True):
     def __init__(self, board: Board, palettes: Palettes):
         super().__init__()
         self.following = True
+        self.listing = Listing(board)
         self._board = board
         self._palettes = palettes
-        self._jobs = list(board.jobs.values())
-        self._cursor = 0
-        self._oldest_unfinished = 0
-        self._followed_to = 0
+        self._cursor = self.listing[0]  # a job's number
+        self._chosen = False  # until the user moves it, the cursor goes along with the view
+        self._cursor_line = 0  # in the view, when it was last drawn
+        self._scrolling = False  # whether the table is moving itself, and not the wheel or the bar
         self._rows: dict[int, tuple[object, Line]] = {}  # those in view, with what each was drawn from
-        self.virtual_size = Size(0, HEADING_LINES + len(self._jobs))
+        self.virtual_size = Size(0, HEADING_LINES + len(self.listing))
 
     @property
     def selected(self) -> Job:
-        return self._jobs[self._cursor]
+        return self._board.job(self._cursor)
 
     def update(self) -> None:
-        if self.following and not self._board.over:
-            while self._jobs[self._oldest_unfinished].result:
-                self._oldest_unfinished += 1
-            top = min(max(0, self._oldest_unfinished - FINISHED_ROWS_IN_VIEW), self.max_scroll_y)
-            if top != self._top:
-                self._followed_to = top
-                self._scroll_rows_to(top)
+        listing = self.listing
+        if self.virtual_size.height != HEADING_LINES + len(listing):
+            self.set_line_count(HEADING_LINES + len(listing))
+        if self.following:
+            above = self._page - 1 - FINISHED_ROWS_IN_VIEW if listing.reversed else FINISHED_ROWS_IN_VIEW
+            self._scroll_rows_to(listing.running_at() - above)
+        else:
+            self._scroll_rows_to(listing.index(self._cursor) - min(self._cursor_line, self._page - 1))
+        if not (self._chosen or self._in_view):
+            self._place_cursor(listing.running_at() if self.following else self._top)
         self.redraw()
 
+    def filter(self, query: str) -> None:
+        self.listing.filter(query)
+        self.listing.search(SEARCH_SLICE_S)
+        self.update()
+        if self.listing.searched < 1:
+            self.run_worker(self._search, exclusive=True)
+
+    def reveal(self) -> bool:
+        """Returns whether the cursor was in view. If it was not, it is now."""
+        if not (seen := self._in_view):
+            self._go_to(self.listing.index(self._cursor))
+        return seen
+
     def draw(self, width: int, height: int) -> list[Line]:
-        board, palettes = self._board, self._palettes
-        columns = Columns.fitting(
-            width, len(self._jobs), board.longest_id, board.longest_prompt, board.longest_output
-        )
-        selected = self.selected
+        board, palettes, listing = self._board, self._palettes, self.listing
+        columns = Columns.fitting(width, board)
         rows = {}
-        for job in self._jobs[self._top : self._top + height - HEADING_LINES]:
-            reason, is_selected = board.why_waiting(job), job is selected
+        for index in range(self._top, min(len(listing), self._top + height - HEADING_LINES)):
+            job = board.job(listing[index])
+            reason, is_selected = board.why_waiting(job), job.number == self._cursor
             state = (job.new_tokens, len(job.text), job.stage, job.computed, job.to_compute)
             source = (state, reason, is_selected, columns, palettes)
             drawn = self._rows.get(job.number)
@@ -79,47 +105,59 @@ class JobTable(Canvas, can_focus=True):
                 ink = palettes.selected if is_selected else palettes.plain
                 drawn = source, row(job, reason, columns, is_selected, ink)
             rows[job.number] = drawn
+            if is_selected:
+                self._cursor_line = index - self._top
         self._rows = rows
         lines = [heading(columns, self._status(), palettes.band), *(line for _, line in rows.values())]
+        if not listing and listing.searched == 1 and height > HEADING_LINES:
+            lines.append(fit([Segment(" no job matches; esc clears the filter", palettes.plain.muted)], width, palettes.plain))
         return lines + [fit([], width, palettes.plain)] * (height - len(lines))
 
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:
-        if round(new_value) != self._followed_to:
-            self.following = False
-        # The cursor stays in view, so that a key never acts on a job that cannot be seen.
-        self._place_cursor(min(max(self._cursor, self._top), self._top + self._page - 1))
+        if not self._scrolling and new_value != old_value and old_value <= self.max_scroll_y:
+            self.following, self._chosen = False, True
+            index = self.listing.index(self._cursor)
+            self._place_cursor(min(max(index, self._top), self._top + self._page - 1))
         super().watch_scroll_y(old_value, new_value)
 
     def on_resize(self) -> None:
-        self._reveal_cursor()
+        self.update()
 
     def on_click(self, event: events.Click) -> None:
         index = self._top + event.y - HEADING_LINES
-        if event.y >= HEADING_LINES and index < len(self._jobs):
-            self.action_move(index - self._cursor)
+        if event.y >= HEADING_LINES and index < len(self.listing):
+            self._go_to(index)
             if event.chain > 1:
                 self.action_open()
 
     def action_move(self, rows: int) -> None:
-        self.following = False
-        self._place_cursor(self._cursor + rows)
-        self._reveal_cursor()
-        self.redraw()
+        seen = self._in_view or not self.size.height  # details may have taken the table's place
+        self._go_to(self.listing.index(self._cursor) + rows if seen else self._top)
 
     def action_page(self, direction: int) -> None:
-        target = self._cursor + direction * self._page
-        self._scroll_rows_to(self._top + direction * self._page)
-        self.action_move(target - self._cursor)
+        top = self._top + direction * self._page
+        self._scroll_rows_to(top)
+        self._go_to(top + self._cursor_line)
 
     def action_end(self, direction: int) -> None:
-        self.action_move(direction * len(self._jobs))
+        self._go_to(len(self.listing) if direction > 0 else 0)
 
     def action_open(self) -> None:
-        self.following = False
-        self.post_message(self.Opened())
+        self.reveal()
+        if self.listing:
+            self.following, self._chosen = False, True
+            self.post_message(self.Opened())
 
     def action_follow(self) -> None:
         self.following = not self.following
+        self.update()
+
+    def action_sort(self) -> None:
+        self.listing.sort(ORDERS[(ORDERS.index(self.listing.order) + 1) % len(ORDERS)])
+        self.update()
+
+    def action_reverse(self) -> None:
+        self.listing.reversed = not self.listing.reversed
         self.update()
 
     @property
@@ -130,23 +168,46 @@ class JobTable(Canvas, can_focus=True):
     def _page(self) -> int:
         return max(1, self.size.height - HEADING_LINES)
 
+    @property
+    def _in_view(self) -> bool:
+        return self._cursor in self.listing and 0 <= self.listing.index(self._cursor) - self._top < self._page
+
     def _status(self) -> Line:
-        ink = self._palettes.band
-        if len(self._jobs) <= self._page:
-            return []
-        if self.following and not self._board.over:
-            return [Segment("following ", ink.generating)]
-        return [Segment(f"{self._cursor + 1:,} of {len(self._jobs):,} ", ink.muted)]
+        ink, listing = self._palettes.band, self.listing
+        status = []
+        if listing.query:
+            progress = f" {percent(listing.searched)}" if listing.searched < 1 else ""
+            status.append(Segment(f" /{head(listing.query, QUERY_CELLS).rstrip()}{progress} ", ink.prefill))
+        if listing.order != ORDERS[0] or listing.reversed:
+            status.append(Segment(f" by {listing.order}{' ↑' if listing.reversed else ''} ", ink.done))
+        if self.following and not self._board.over and len(listing) > self._page:
+            status.append(Segment(" following ", ink.generating))
+        elif listing.query or len(listing) > self._page:
+            place = f"{listing.index(self._cursor) + 1:,} of " if self._cursor in listing else ""
+            status.append(Segment(f" {place}{len(listing):,} ", ink.muted))
+        return status
+
+    async def _search(self) -> None:
+        while self.listing.searched < 1:
+            await asyncio.sleep(SEARCH_SLICE_S)  # for the keys, and the engine's share of the interpreter
+            self.listing.search(SEARCH_SLICE_S)
+
+    def _go_to(self, index: int) -> None:
+        self.following, self._chosen = False, True
+        self._place_cursor(index)
+        if self.size.height:
+            index = self.listing.index(self._cursor)
+            self._scroll_rows_to(min(max(self._top, index - self._page + 1), index))
+        self.redraw()
 
     def _place_cursor(self, index: int) -> None:
-        index = min(max(index, 0), len(self._jobs) - 1)
-        if index != self._cursor:
-            self._cursor = index
+        if self.listing and (number := self.listing[min(max(index, 0), len(self.listing) - 1)]) != self._cursor:
+            self._cursor = number
             self.post_message(self.Selected())
 
-    def _reveal_cursor(self) -> None:
-        if self.size.height:
-            self._scroll_rows_to(min(max(self._top, self._cursor - self._page + 1), self._cursor))
-
     def _scroll_rows_to(self, top: int) -> None:
-        self.scroll_to(y=top, animate=False)
+        top = max(0, min(top, len(self.listing) - self._page))
+        if top != self.scroll_y:
+            self._scrolling = True
+            self.scroll_target_y = self.scroll_y = top
+            self._scrolling = False

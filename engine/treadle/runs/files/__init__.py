@@ -1,0 +1,1 @@
+"""Prompt files, in whatever form people have them: bytes -> a format's records -> a layout's requests."""

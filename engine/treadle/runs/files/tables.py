@@ -1,0 +1,129 @@
+"""CSV, TSV and Parquet."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+
+from treadle.errors import RequestError
+from treadle.request import FIELDS
+from treadle.runs.errors import PromptFileError
+from treadle.runs.files.layouts import PROMPT_COLUMNS, column_name
+from treadle.runs.records import MAX_RECORD_CHARACTERS, TOO_LONG, Row, json_row, parse_json
+
+HEADER_WITHIN_LINES = 20
+PARQUET_BATCH_ROWS = 256
+DELIMITERS = ",;\t|"
+_ONE_COLUMN = "\x1f"  # no delimiter, so that commas in the only column need no quotes
+_HEADER_CHARACTERS = 100_000
+_TEXT_FIELDS = {"id", "prompt", "system", "negative_prompt", "regex", "grammar"}
+_MAY_HOLD_JSON = (FIELDS | {"turns", "conversations", "conversation"}) - _TEXT_FIELDS
+_DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,\d\d?)")
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def find_header(text: str, field: str | None) -> Header | None:
+    """The first row that names a prompt column. A lone name may be a title, so a wider row comes first."""
+    wanted = {column_name(field)} if field else PROMPT_COLUMNS
+    lines = ((n, line) for n, line in enumerate(text[:_HEADER_CHARACTERS].split("\n"), 1) if line.strip())
+    lone = None
+    for number, line in itertools.islice(lines, HEADER_WITHIN_LINES):
+        for delimiter in (_ONE_COLUMN, *(each for each in DELIMITERS if each in line)):
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            names = [column_name(cell) for cell in cells]
+            if wanted.intersection(names):
+                if sum(map(bool, names)) > 1:
+                    return Header(number, delimiter, names)
+                lone = lone or Header(number, delimiter, names)
+    return lone
+
+
+def table_rows(text: str, name: str, field: str | None) -> Iterator[Row]:
+    if not (header := find_header(text, field)):
+        first = text.lstrip().partition("\n")[0][:100]
+        wanted = f"`{field}`" if field else "a prompt column, such as `prompt` or `question`"
+        raise PromptFileError(
+            f"{name}:1: no header names {wanted}; the table starts with: {first}\n"
+            "Name the column with --field, or pass --format text if each line is a prompt"
+        )
+    names = [each or f"column_{index}" for index, each in enumerate(header.names, 1)]
+    if twice := next((each for each in names if names.count(each) > 1), None):
+        raise PromptFileError(f"{name}:{header.line}: two columns are named `{twice}`")
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    lines = itertools.islice(io.StringIO(text), header.line, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    while True:
+        line = header.line + reader.line_num + 1
+        try:
+            cells = [cell.rstrip(" \t\xa0") for cell in next(reader)]
+        except StopIteration:
+            return
+        except csv.Error as error:
+            problem = "a cell opens with a quote mark, and does not end with one"
+            if header.line + reader.line_num > line or "end of data" in str(error):
+                # The rows after it were swallowed, so nothing from here on can be trusted.
+                raise PromptFileError(f"{name}:{line}: {problem}") from None
+            yield Row(line, error=f'{problem}. Put the whole cell in quotes, and write each inner one as ""')
+            continue
+        if any(cells) and not _repeats(header, cells):
+            yield _row(line, header, names, cells)
+
+
+def _repeats(header: Header, cells: list[str]) -> bool:
+    """As where files were joined."""
+    return len(cells) == len(header.names) and all(
+        len(cell) < _HEADER_CHARACTERS // 100 and column_name(cell) == name
+        for cell, name in zip(cells, header.names, strict=True)
+    )
+
+
+def _row(line: int, header: Header, names: list[str], cells: list[str]) -> Row:
+    if sum(map(len, cells)) > MAX_RECORD_CHARACTERS:
+        return Row(line, error=TOO_LONG)
+    named = max(index for index, name in enumerate(header.names, 1) if name)
+    if any(cells[named:]):
+        return Row(
+            line,
+            error=f"the row has {len(cells)} cells and the header names {named}. "
+            f"A cell that holds {header.delimiter!r} needs quotes",
+        )
+    columns = itertools.zip_longest(names[:named], header.names[:named], cells[:named], fillvalue="")
+    return Row(line, {name: _value(name, cell) for name, written, cell in columns if written or cell})
+
+
+def _value(column: str, cell: str) -> Any:
+    if column in _MAY_HOLD_JSON and cell.startswith(("[", "{")):
+        with suppress(RequestError):
+            return parse_json(cell)
+    if column in _MAY_HOLD_JSON and column != "stop" and _DECIMAL_COMMA.fullmatch(cell):
+        return cell.replace(",", ".")
+    return cell or None
+
+
+def parquet_rows(data: bytes, name: str, max_bytes: int) -> Iterator[Row]:
+    """A row's number stands in for its line."""
+    try:
+        import pyarrow  # type: ignore[import-untyped]
+        from pyarrow import parquet
+    except ImportError:
+        raise PromptFileError(f"{name}: Parquet needs an extra: pip install 'treadle[parquet]'") from None
+    numbers, size = itertools.count(1), 0
+    try:
+        for batch in parquet.ParquetFile(pyarrow.BufferReader(data)).iter_batches(PARQUET_BATCH_ROWS):
+            if (size := size + batch.nbytes) > max_bytes:
+                raise PromptFileError(f"{name}: it unpacks to more than {max_bytes:,} bytes. Split it")
+            for record in batch.to_pylist():
+                # Through JSON, dates and bytes become what a results file will hold, and the limits apply.
+                yield json_row(next(numbers), msgspec.json.encode(record, enc_hook=str).decode())
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise PromptFileError(f"{name}: this Parquet file cannot be read: {error}") from None

@@ -1,0 +1,183 @@
+"""Finds what an earlier sitting has finished, and refuses to mix two different runs."""
+
+import secrets
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date
+from os.path import commonprefix
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from treadle.events import Provenance, Result
+from treadle.options import Options
+from treadle.request import PROMPT_FIELDS, Request
+from treadle.runs.errors import OutputFileError, ResumeError
+from treadle.runs.results import Place, Record, ResultsFile, Span
+from treadle.runs.schedule import Load, Ticket, given_fields, without_defaults
+
+# These change how fast tokens come, but not which. The engine's own account covers the device.
+_FREE_OPTIONS = {"threads", "max_batch", "cache_tokens", "step_tokens", "draft", "device", "gpu_split"}
+_PROBE = {"max_new_tokens": 1, "min_new_tokens": 0}
+_WAY_OUT = "Choose another file with -o, or pass --overwrite to start again"
+VALUE_CHARACTERS = 60
+DATE_TOKENS = 10
+
+
+def run_settings(options: Options, defaults: Mapping[str, Any], load: Load) -> dict[str, Any]:
+    """What must stay the same for as long as a results file is added to, by the flags' names."""
+    engine = {name: value for name, value in asdict(options).items() if name not in _FREE_OPTIONS}
+    settings = engine | {"system": defaults.get("system"), "burstiness": str(load.burstiness)}
+    for name in ("request_rate", "max_concurrency"):
+        if any(limits := [getattr(level, name) for level in load.levels]):
+            settings[name] = limits if len(set(limits)) > 1 else limits[0]
+    unchanged = asdict(Options()) | {"burstiness": str(Load().burstiness)}
+    return without_defaults(settings, unchanged) | given_fields(Request.from_fields(defaults))
+
+
+def probe_of(request: Request) -> Request:
+    """A job that shows how the source would prepare this request now, for the price of one token."""
+    return replace(request, **_PROBE)
+
+
+class Ledger:
+    """Which of a run's jobs are in its results file, and where. Jobs are numbered from 1."""
+
+    def __init__(
+        self,
+        file: ResultsFile,
+        tickets: Sequence[Ticket],
+        load: Load,
+        settings: dict[str, Any],
+        retry_errors: bool = False,
+    ):
+        self.file, self.tickets, self.load = file, tickets, load
+        self._place = Place(id=secrets.token_hex(8), settings=settings)
+        try:
+            if self._match(retry_errors):
+                file.keep_only(lambda record: record.completed)
+                self._match(retry_errors)
+        except OutputFileError as error:
+            raise OutputFileError(f"{error}. {_WAY_OUT}") from None
+        self.resumed = self.done
+
+    @property
+    def run_id(self) -> str:
+        return self._place.id
+
+    def has(self, job: int) -> bool:
+        return self._lengths[job] > 0
+
+    def read(self, job: int) -> Record:
+        return self.file.read(Span(self._starts[job], self._lengths[job]))
+
+    def write(self, finished: Sequence[tuple[int, Result, bool]]) -> None:
+        """Takes each job with its result, and whether it was ever paused."""
+        spans = self.file.append([self._record(*each) for each in finished])
+        for (job, _, _), span in zip(finished, spans, strict=True):
+            self._starts[job], self._lengths[job] = span
+        self.done += len(finished)
+
+    def check_engine(self, engine: Provenance) -> None:
+        if earlier := self._engine:
+            # A model may be moved, and Treadle updated. The probe sees whether that changed anything.
+            before, now = (asdict(replace(each, model="", version="")) for each in (earlier, engine))
+            changes = _changes(before, now, "{}")
+            if earlier.checkpoint != engine.checkpoint and earlier.model != engine.model:
+                changes.insert(0, f"--model was {earlier.model} and is now {engine.model}")
+            self._refuse(changes)
+
+    def check_probe(self, result: Result) -> None:
+        """Takes the result of `probe_of` the job `self.probe`."""
+        if self.probe is None or result.error:
+            return
+        earlier = self.read(self.probe)
+        resolved = msgspec.json.decode(msgspec.json.encode(result.request))
+        names = (earlier.request.keys() & resolved.keys()) - {*_PROBE, *PROMPT_FIELDS}
+        before, now = ({name: fields[name] for name in names} for fields in (earlier.request, resolved))
+        changes = _changes(before, now, "the model's default {}")
+        if _prompts_differ(earlier, result):
+            changes.append(f"the chat template or tokenizer now gives job {earlier.id} another prompt")
+        self._refuse(changes)
+
+    def _match(self, retry_errors: bool) -> bool:
+        """Returns whether the file has results to retry."""
+        self._starts, self._lengths = (array("q", bytes(8 * (len(self.tickets) + 1))) for _ in range(2))
+        self._engine: Provenance | None = None
+        self.done = 0
+        self.strays = 0  # results of jobs that are not in this run
+        self.probe: int | None = None
+        jobs, to_retry = None, False
+        for span, record in self.file.scan():
+            jobs = jobs or {ticket.key: job for job, ticket in enumerate(self.tickets, 1)}
+            sitting = max(self._place.sitting, record.run.sitting + 1)
+            self._place = replace(self._place, id=record.run.id or self._place.id, sitting=sitting)
+            if retry_errors and not record.completed:
+                to_retry = True
+                continue
+            if record.run.settings != self._place.settings:
+                self._refuse(_changes(record.run.settings, self._place.settings, "--{}"))
+            self._engine = record.engine
+            if (job := jobs.get(record.key)) and not self.has(job):
+                self._take(job, span, record)
+            else:
+                self.strays += 1
+        if self.strays and not self.done:
+            raise ResumeError(f"{self.file.name} holds the results of other prompts. {_WAY_OUT}")
+        return to_retry
+
+    def _take(self, job: int, span: Span, record: Record) -> None:
+        ticket = self.tickets[job - 1]
+        if record.run.fields != (fields := given_fields(ticket.request)):
+            changes = _changes(record.run.fields, fields, "`{}`")
+            self._refuse(f"{change} at {ticket.request.origin}" for change in changes)
+        self._starts[job], self._lengths[job] = span
+        self.done += 1
+        # Only a prompt that is text shows the tokenizer, and only one that is not raw the template.
+        if record.completed and ticket.turn == 1:
+            templated = not (record.request.get("raw") or "token_ids" in record.request)
+            self.probe = job if templated or self.probe is None else self.probe
+
+    def _record(self, job: int, result: Result, paused: bool) -> Record:
+        ticket = self.tickets[job - 1]
+        place = replace(
+            self._place,
+            position=ticket.position,
+            turn=ticket.turn,
+            content=ticket.content,
+            level=ticket.level,
+            load=self.load.levels[ticket.level],
+            paused=paused,
+            fields=given_fields(ticket.request),
+        )
+        own = {"occurrence": ticket.occurrence, "choice": ticket.choice, "run": place}
+        return Record(**asdict(result) | own)
+
+    def _refuse(self, changes: Iterable[str]) -> None:
+        if listed := "; ".join(changes):
+            raise ResumeError(f"{self.file.name} was made with other settings: {listed}. {_WAY_OUT}")
+
+
+def _prompts_differ(earlier: Result, now: Result) -> bool:
+    """Some chat templates write today's date, which changes in an unbroken run too."""
+    one, other = earlier.prompt_token_ids, now.prompt_token_ids
+    if one == other or date.fromtimestamp(earlier.released_at) == date.fromtimestamp(now.released_at):
+        return one != other
+    shared = len(commonprefix([one, other])) + len(commonprefix([one[::-1], other[::-1]]))
+    return max(len(one), len(other)) - shared > DATE_TOKENS
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any], pattern: str) -> list[str]:
+    def shown(value: Any) -> str:
+        text = "the default" if value is None else msgspec.json.encode(value).decode()
+        return text if len(text) <= VALUE_CHARACTERS else text[:VALUE_CHARACTERS] + "…"
+
+    def label(name: str) -> str:
+        return pattern.format(name.replace("_", "-") if pattern.startswith("--") else name)
+
+    return [
+        f"{label(name)} was {shown(before.get(name))} and is now {shown(now.get(name))}"
+        for name in sorted({*before, *now})
+        if before.get(name) != now.get(name)
+    ]

@@ -1,0 +1,108 @@
+"""Which jobs the table lists, and in what order. A change to one job costs a binary search."""
+
+import time
+from array import array
+from bisect import bisect_left
+from typing import get_args
+
+from treadle.events import FinishReason
+from treadle_tui.board import Board
+from treadle_tui.ranks import ORDERS
+
+_FINISHED = frozenset(get_args(FinishReason))
+_STAGES = {name: {name} for name in ("waiting", "prefill", "generating", "paused", *_FINISHED)} | {
+    "running": {"prefill", "generating"},
+    "done": _FINISHED - {"error", "cancelled"},
+    "failed": {"error"},
+}
+# Up to this many jobs, Python sorts them faster than numpy is imported.
+FEW_JOBS = 10_000
+
+
+class Listing:
+    def __init__(self, board: Board):
+        self.order = ORDERS[0]
+        self.reversed = False
+        self.query = ""
+        self._board = board
+        self._oldest_unfinished = 1
+        self.filter("")
+        board.on_move = self._refile
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: int) -> int:
+        return self._numbers[-1 - index if self.reversed else index]
+
+    def __contains__(self, number: int) -> bool:
+        return bool(self._listed[number])
+
+    def index(self, number: int) -> int:
+        """Where the job is, or would be if the filter let it through."""
+        return self._shown_at(self._find(self._ranks[number], number))
+
+    def running_at(self) -> int:
+        """Where the running jobs begin."""
+        board = self._board
+        if self.order != "number":
+            return self._shown_at(self._find(board.ranks.first_unfinished(self.order), 0))
+        while self._oldest_unfinished < board.total and board.stage_of[self._oldest_unfinished] in _FINISHED:
+            self._oldest_unfinished += 1
+        return self.index(self._oldest_unfinished)
+
+    def sort(self, order: str) -> None:
+        self.order = order
+        self._ranks = self._board.ranks.columns[order][:]  # as each job is filed, until it is filed again
+        if len(self._listed) <= FEW_JOBS or self._board.stages["waiting"] == self._board.total:
+            listed = (number for number, flag in enumerate(self._listed) if flag)
+            self._numbers = array("i", sorted(listed, key=self._ranks.__getitem__))
+            return
+        import numpy as np
+
+        numbers = np.flatnonzero(np.frombuffer(self._listed, np.uint8)).astype(np.intc)
+        ranks = np.frombuffer(self._ranks, np.float32)[numbers]
+        self._numbers = array("i", numbers[ranks.argsort(kind="stable")].tobytes())
+
+    def filter(self, query: str) -> None:
+        """Starts a search, which `search` carries out."""
+        self.query = query.strip()
+        self._negated = self.query.startswith("!")
+        self._wanted = self.query.removeprefix("!").strip().casefold()
+        total = self._board.total
+        self._listed = bytearray(total + 1) if self._wanted else bytearray(b"\0" + b"\1" * total)
+        self._searched = 0 if self._wanted else total
+        self.sort(self.order)
+
+    @property
+    def searched(self) -> float:
+        return self._searched / self._board.total
+
+    def search(self, seconds: float) -> None:
+        """Goes on for about so long. Answers are read from the disk, which takes too long to wait for."""
+        deadline = time.perf_counter() + seconds
+        while self._searched < self._board.total and time.perf_counter() < deadline:
+            self._searched += 1
+            self._refile(self._searched)
+
+    def _refile(self, number: int) -> None:
+        if self._listed[number]:
+            del self._numbers[self._find(self._ranks[number], number)]
+        self._ranks[number] = self._board.ranks.columns[self.order][number]
+        self._listed[number] = self._matches(number)
+        if self._listed[number]:
+            self._numbers.insert(self._find(self._ranks[number], number), number)
+
+    def _matches(self, number: int) -> bool:
+        if not self._wanted:
+            return True
+        if stages := _STAGES.get(self._wanted):
+            return (self._board.stage_of[number] in stages) != self._negated
+        return (self._wanted in self._board.words(number).casefold()) != self._negated
+
+    def _find(self, rank: float, number: int) -> int:
+        ranks = self._ranks
+        return bisect_left(self._numbers, (rank, number), key=lambda each: (ranks[each], each))
+
+    def _shown_at(self, place: int) -> int:
+        return max(0, len(self) - 1 - place) if self.reversed else place

@@ -1,0 +1,40 @@
+"""What jobs are sorted by: a number for each job and order, the smallest first."""
+
+import math
+from array import array
+from collections.abc import Callable
+
+from treadle.events import Result
+from treadle.runs.report import ratio
+
+# In these orders running jobs come first and waiting ones last, with the finished between them.
+_FIGURES: dict[str, Callable[[Result], float]] = {
+    "slowest": lambda result: -(result.queue_s + result.prefill_s + result.decode_s),
+    "ttft": lambda result: -(result.queue_s + result.prefill_s),
+    "tokens": lambda result: -result.new_tokens,
+    "tok/s": lambda result: ratio(result.new_tokens - 1, result.decode_s) or 1e30,
+}
+# By activity, finished jobs come in the order in which they ended, then those running, then those waiting.
+ORDERS = ("activity", "number", *_FIGURES)
+
+
+class Ranks:
+    def __init__(self, jobs: int):
+        self._jobs = jobs
+        self._finished = 0
+        self.columns = {name: array("f", [math.inf]) * (jobs + 1) for name in ORDERS}
+
+    def activate(self, number: int, active: bool) -> None:
+        self.columns["activity"][number] = self._jobs + number if active else math.inf
+        for name in _FIGURES:
+            self.columns[name][number] = -math.inf if active else math.inf
+
+    def finish(self, number: int, result: Result) -> None:
+        self._finished += 1
+        self.columns["activity"][number] = self._finished
+        for name, figure in _FIGURES.items():
+            self.columns[name][number] = figure(result)
+
+    def first_unfinished(self, order: str) -> float:
+        """The rank at which the running jobs begin."""
+        return self._jobs + 1 if order == "activity" else -math.inf
