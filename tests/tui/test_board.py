@@ -2,18 +2,20 @@ import pytest
 
 from treadle.events import Failed, Waiting
 from treadle.request import Request
+from treadle_tui.board import JOBS_REMEMBERED
 from treadle_tui.pace import recent
-from tui.scripted import scripted_session
+from tui.sessions import scripted_session
 
 
 def test_a_preempted_job_waits_and_is_counted_once():
     source, session = scripted_session(1)
-    board, job = session.board, session.board.jobs[1]
+    board = session.board
     source.start()
     source.prefill(1, cached=10)
     source.generate(1, "a")
     source.emit(Waiting(1, "preempted for pages", preempted=True))
     session.update()
+    job = board.job(1)
     assert (job.stage, board.why_waiting(job), board.running) == ("waiting", "preempted for pages", 0)
     source.prefill(1, computed=41, total=41, cached=10)
     source.generate(1, "b")
@@ -38,6 +40,27 @@ def test_speed_and_time_left_at_a_steady_pace():
     assert session.board.seconds_left() == pytest.approx(20)
 
 
+def test_finished_jobs_leave_memory_and_are_read_back():
+    source, session = scripted_session(1000)
+    source.start()
+    for job in range(1, 1001):
+        source.finish(job, text=f"answer {job}", prompt_tokens=40)
+    session.update()
+    assert sum(len(each) for each in vars(session.board).values() if type(each) is dict) <= JOBS_REMEMBERED
+    job = session.board.job(2)
+    assert (job.text, job.stage, job.turns(), job.computed) == ("answer 2", "stop_token", [("user", "question 2")], 40)
+
+
+def test_a_resumed_run_shows_what_was_finished_before(tmp_path):
+    source, session = scripted_session(3, path=tmp_path / "out")
+    source.start()
+    source.finish(2, "error", error="too long")
+    session.close()
+    session.run.ledger.file.close()
+    board = scripted_session(3, path=tmp_path / "out")[1].board
+    assert (board.finished, board.stages["waiting"], board.job(2).error) == (1, 2, "too long")
+
+
 @pytest.mark.parametrize(
     ("endings", "failure", "status"),
     [
@@ -50,6 +73,7 @@ def test_speed_and_time_left_at_a_steady_pace():
 )
 def test_exit_status(endings, failure, status):
     source, session = scripted_session(2)
+    source.start()
     for job, reason in enumerate(endings, 1):
         source.finish(job, reason)
     source.emit(*filter(None, [failure]))

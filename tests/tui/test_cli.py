@@ -4,13 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import msgspec
 import pytest
 
-from treadle.events import Result
 from treadle.options import Options
 from treadle.request import FIELDS
-from treadle.runs.report import Tally
+from treadle.runs.report import Report
+from treadle.runs.results import Results
 from treadle_tui import flags
 
 SHORT = ("--max-new-tokens", "6", "--ignore-eos", "--threads", "1")
@@ -49,12 +48,12 @@ def test_a_bad_line_fails_alone_and_the_report_follows_from_the_results(treadle,
         "run", "a.jsonl", *SHORT, "--stop", "@@", "--stop", "##", "-o", "out", "--report", "report"
     )
     assert done.returncode == 1
-    results = msgspec.json.Decoder(Result).decode_lines((tmp_path / "out").read_bytes())
+    results = list(Results.open(tmp_path / "out"))
     by_id = {result.id: result for result in results}
     assert {name: result.new_tokens for name, result in by_id.items()} == {"7": 6, "2": 0, "3": 3}
     assert by_id["7"].meta == {"topic": "x"} and by_id["7"].request["stop"] == ["@@", "##"]
     assert by_id["2"].error.startswith("a.jsonl:2: not valid JSON")
-    assert json.loads((tmp_path / "report").read_text()) == Tally(results).report()
+    assert json.loads((tmp_path / "report").read_text()) == Report(results).figures()
     assert sorted(line.split()[:2] for line in done.stdout.splitlines()) == [["3", "length"], ["7", "length"]]
     assert done.stderr.count("a.jsonl:2") == 1
     assert "kept as meta: topic" in done.stderr and "2 completed, 1 failed" in done.stderr
@@ -94,7 +93,11 @@ def test_a_model_that_does_not_load_neither_destroys_nor_leaves_a_file(treadle, 
         ("--messages [", "--messages: not valid JSON"),
         ("missing.txt", "missing.txt: No such file"),
         ("-", "stdin: there are no prompts"),
-        ("a.txt -o old", "old already exists"),
+        ("a.txt -o old", "old is not a results file"),
+        ("a.txt -o new --html old", "old already exists"),
+        ("a.txt --request-rate 0", "--request-rate: expected numbers above 0"),
+        ("a.txt --goodput ttft:5 speed:3", "not speed:3"),
+        ("a.txt --by topic", "no prompt has `topic`"),
         ("a.txt -o new --report no/report", "cannot write no/report"),
         ("a.txt -o ./a.txt --overwrite", "is also a prompt file"),
         ("a.txt -o new --report new", "is also the file of --output"),

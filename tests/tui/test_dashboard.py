@@ -4,16 +4,17 @@ import pytest
 from rich.cells import cell_len
 from textual import events
 
-from treadle.events import Failed, Loading, Waiting
+from treadle.events import Failed, Gpu, Loading, Waiting
 from treadle.options import Options
 from treadle.request import Request, Sampling
+from treadle.runs.run import Run
 from treadle.worker import Worker
 from treadle_tui.dashboard import table
 from treadle_tui.dashboard.app import Dashboard
 from treadle_tui.session import Session
 from treadle_tui.terminal import Interruption
 from treadle_tui.text import UNPRINTABLE
-from tui.scripted import scripted_session
+from tui.sessions import scripted_session
 
 SMALL, LARGE = (80, 24), (200, 60)
 both_sizes = pytest.mark.parametrize("size", [SMALL, LARGE])
@@ -191,6 +192,85 @@ async def test_details_show_the_prompt_settings_and_live_output(size):
         assert viewer.cursor == 2
 
 
+async def test_running_jobs_stay_in_view_however_far_apart():
+    source, session = scripted_session(500)
+    source.start()
+    source.generate(3, "a long answer")
+    for job in [1, 2, *range(4, 400)]:
+        source.finish(job)
+    source.generate(450, "a late one")
+    async with viewing(session) as viewer:
+        await viewer.look()
+        assert viewer.row(3) and viewer.row(450) and viewer.cursor == 3
+
+
+@pytest.mark.parametrize("jobs", [60, 12_000])
+async def test_sort_filter_and_follow_keep_the_cursor_on_its_job(jobs):
+    source, session = scripted_session(jobs)
+    source.start()
+    for job in range(1, 51):
+        source.finish(job, "length" if job % 10 else "error", decode_s=job * 7 % 50, text=f"pear{job}.")
+    async with viewing(session) as viewer:
+        await viewer.look("g", "j", "j")
+        assert "by slowest" in await viewer.look("s", "s") and viewer.cursor == 3
+        assert [viewer.app.table.listing[index] for index in range(3)] == [7, 14, 21]
+        assert "by slowest ↑" in await viewer.look("r") and viewer.cursor == 3
+        await viewer.look("r", "/", *"error", "enter")
+        assert [job for job in range(1, 61) if viewer.row(job)] == [10, 20, 30, 40, 50]
+        source.finish(55, "error")
+        await viewer.look()
+        assert viewer.row(55)
+        await viewer.look("escape")
+        assert viewer.cursor == 3
+        await viewer.look("f")
+        assert viewer.row(7) and viewer.app.table.selected.number == 3
+        line = (await viewer.look("f")).index("▌")
+        source.finish(56, decode_s=99)
+        assert (await viewer.look()).index("▌") == line and viewer.cursor == 3
+
+
+async def test_a_filter_searches_prompts_and_answers_and_can_be_negated():
+    source, session = scripted_session(3)
+    source.start()
+    source.finish(2, text="A Pear")
+    async with viewing(session) as viewer:
+        for query, jobs in [("pear", [2]), ("!pear", [1, 3]), ("n 3", [3]), ("qxp", [])]:
+            await viewer.look("escape", "/", *query)
+            assert [job for job in (1, 2, 3) if viewer.row(job)] == jobs
+        assert "no job matches" in await viewer.look("enter", "x", "j", "enter")
+        assert not source.cancelled
+
+
+async def test_pause_and_resume():
+    source, session = scripted_session()
+    source.start()
+    source.generate(1, "a")
+    async with viewing(session) as viewer:
+        await viewer.look()
+        await viewer.look("p")
+        assert "paused" in viewer.row(1) and "paused by you" in viewer.row(1)
+        await viewer.look("p")
+        source.generate(1, "b")
+        await viewer.look()
+        assert "generating" in viewer.row(1)
+
+
+@both_sizes
+async def test_charts_gpus_and_choices(size):
+    source, session = scripted_session([Request(prompt="a", n=2, sampling=Sampling(top_k=7))])
+    source.start()
+    for seconds in (0.7, 0.6, 0.5):
+        source.step(seconds, held=25, gpus=(Gpu("H100", 12_300_000_000, 80_000_000_000, 0.95),))
+        source.generate(2, "x")
+    async with viewing(session, size) as viewer:
+        screen = await viewer.look(*"v" * (size == SMALL))
+        for part in ("GPU 12.3/80 GB 95%", "first token", "700 ms", "token gap", "600 ms", "cache held"):
+            assert part in screen
+        assert "#0" in viewer.row(1) and "#1" in viewer.row(2)
+        screen = await viewer.look("g", "enter")
+        assert "1, of 0 to 1" in screen and "top_k=7" in screen and "num_beams" not in screen
+
+
 async def test_cancel_acts_once_on_the_selected_job():
     source, session = scripted_session()
     source.start()
@@ -225,7 +305,7 @@ async def test_it_stays_open_at_the_end_and_closes_on_a_failure():
         assert viewer.app.return_code == 0
 
 
-@pytest.mark.parametrize("jobs", [100, 50_000])
+@pytest.mark.parametrize("jobs", [100, 20_000])
 async def test_only_rows_that_changed_in_view_are_drawn(jobs, monkeypatch):
     drawn, draw_row = [], table.row
     monkeypatch.setattr(table, "row", lambda job, *rest: drawn.append(job.number) or draw_row(job, *rest))
@@ -234,6 +314,9 @@ async def test_only_rows_that_changed_in_view_are_drawn(jobs, monkeypatch):
     async with viewing(session) as viewer:
         await viewer.look()
         assert max(drawn) < 24
+        for job in range(1, 91):
+            source.generate(job, "a start")
+        await viewer.look()
         drawn.clear()
         source.generate(3, "in view")
         source.generate(90, "out of view")
@@ -247,7 +330,9 @@ async def test_a_run_on_the_real_engine(tiny_model):
         Request(prompt="", origin="a.jsonl:2"),
         Request(prompt="Go on", max_new_tokens=20, ignore_eos=True),
     ]
-    session = Session(Worker(tiny_model, Options(threads=1)), tiny_model, requests)
+    ledger = scripted_session(requests)[1].run.ledger
+    session = Session(Run(Worker(tiny_model, Options(threads=1)), ledger), tiny_model)
+    session.run.start()
     try:
         async with viewing(session, LARGE) as viewer:
             for _ in range(600):
@@ -256,7 +341,7 @@ async def test_a_run_on_the_real_engine(tiny_model):
                 await viewer.pilot.pause(0.05)
             assert "length" in viewer.row(1) and "8/8" in viewer.row(1)
             assert "a.jsonl:2: `prompt` is empty" in viewer.row(2)
-            assert "20 of 20 new" in await viewer.look("G", "enter")
+            assert "20 of 20 new" in await viewer.look("s", "G", "enter")
     finally:
         session.close()
-    assert session.board.output_tokens == session.tally.report()["total_output_tokens"] == 28
+    assert session.board.output_tokens == sum(record.new_tokens for record in ledger.file) == 28

@@ -39,7 +39,9 @@ def run(
     ui: Annotated[Mode, typer.Option(help="With no terminal, dashboard becomes lines.")] = "dashboard",
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="The results file; it is resumed. By default, in the data folder."),
+        typer.Option(
+            "--output", "-o", help="The results file; it is resumed. By default, in the data folder."
+        ),
     ] = None,
     overwrite: run_flags.Overwrite = False,
     retry_errors: Annotated[
@@ -84,7 +86,9 @@ def run(
     if input_len and (files or job):
         raise OptionError("--input-len makes its own prompts, so it takes no others")
     if input_len:
-        entries = synthetic_entries(num_prompts or DEFAULT_COUNT, input_len, prefix_len, options.seed, defaults)
+        entries = synthetic_entries(
+            num_prompts or DEFAULT_COUNT, input_len, prefix_len, options.seed, defaults
+        )
         prompt_sets = [PromptSet("synthetic", "random tokens", entries)]
     elif prefix_len:
         raise OptionError("--prefix-len belongs to the prompts of --input-len")

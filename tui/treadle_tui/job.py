@@ -13,7 +13,14 @@ from treadle.request import Request, Unreadable, with_system
 from treadle.runs.report import ratio
 from treadle.runs.schedule import Ticket
 
-_COPIED = ("prompt_tokens", "cached_tokens", "new_tokens", "draft_tokens", "accepted_draft_tokens", "preemptions")
+_COPIED = (
+    "prompt_tokens",
+    "cached_tokens",
+    "new_tokens",
+    "draft_tokens",
+    "accepted_draft_tokens",
+    "preemptions",
+)
 
 
 class Job(Struct, gc=False):

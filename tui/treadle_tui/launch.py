@@ -50,7 +50,8 @@ def launch(plan: Plan, outputs: Outputs, mode: Mode) -> ExitStatus:
         mode = "lines"
     for column in outputs.questions.by:
         if all(look_up(entry.request.meta, column) is None for entry in plan.entries):
-            raise OptionError(f"--by: no prompt has `{column}`; {extra_columns_note(plan.prompt_sets) or 'there are no extra columns'}")
+            columns = extra_columns_note(plan.prompt_sets) or "there are no extra columns"
+            raise OptionError(f"--by: no prompt has `{column}`; {columns}")
     settings = run_settings(plan.options, plan.defaults, plan.load)
     with ExitStack() as stack:
         file = stack.enter_context(_results_file(plan, outputs, settings))
@@ -89,7 +90,9 @@ def launch(plan: Plan, outputs: Outputs, mode: Mode) -> ExitStatus:
         return ExitStatus.SOME_FAILED if failed else ExitStatus.FINISHED
 
 
-def _results_file(plan: Plan, outputs: Outputs, settings: dict[str, Any]) -> AbstractContextManager[ResultsFile]:
+def _results_file(
+    plan: Plan, outputs: Outputs, settings: dict[str, Any]
+) -> AbstractContextManager[ResultsFile]:
     if outputs.results:
         return ResultsFile(outputs.results, outputs.overwrite)
     command = home.fingerprint(plan.model, settings, plan.tickets)
@@ -100,11 +103,15 @@ def _results_file(plan: Plan, outputs: Outputs, settings: dict[str, Any]) -> Abs
 def _announce_resume(ledger: Ledger) -> None:
     name, left = ledger.file.name, len(ledger.tickets) - ledger.done
     if not left:
-        terminal.tell(f"{name} already has every job; --overwrite starts again, --retry-errors reruns failures")
+        terminal.tell(
+            f"{name} already has every job; --overwrite starts again, --retry-errors reruns failures"
+        )
     elif ledger.done:
         terminal.tell(f"resuming {name}: {counted(ledger.done, 'job')} done, {left:,} to go")
     if ledger.strays:
-        terminal.tell(f"{name} also has {counted(ledger.strays, 'result')} of other jobs, kept in it and in the report")
+        terminal.tell(
+            f"{name} also has {counted(ledger.strays, 'result')} of other jobs, kept in it and in the report"
+        )
 
 
 def _start(plan: Plan, ledger: Ledger) -> Session:
@@ -143,7 +150,9 @@ def _list_errors(board: Board) -> None:
         terminal.complain(f"and {counted(more, 'more error')}")
 
 
-def _wind_up(ledger: Ledger, questions: Questions, report: OutputFile | None, html: OutputFile | None, mode: Mode) -> None:
+def _wind_up(
+    ledger: Ledger, questions: Questions, report: OutputFile | None, html: OutputFile | None, mode: Mode
+) -> None:
     file, left = ledger.file, len(ledger.tickets) - ledger.done
     if file.empty:
         if mode != "quiet":
@@ -155,7 +164,11 @@ def _wind_up(ledger: Ledger, questions: Questions, report: OutputFile | None, ht
 
     publish({file.name: Report(file, questions)}, None, report, html, None if mode == "quiet" else sys.stderr)
     if mode != "quiet":
-        written = {"results": file.path} | {name: each.path for name, each in (("report", report), ("page", html)) if each}
+        written = {"results": file.path} | {
+            name: each.path for name, each in (("report", report), ("page", html)) if each
+        }
         terminal.tell("\n".join(f"{name}: {path}" for name, path in written.items()))
         if left:
-            terminal.tell(f"{counted(left, 'job')} not finished.{' The same command resumes.' * file.resumable}")
+            terminal.tell(
+                f"{counted(left, 'job')} not finished.{' The same command resumes.' * file.resumable}"
+            )

@@ -42,7 +42,9 @@ class Plan:
                 line = f"{each.name}: {counted(len(each.entries), 'prompt')}, read as {each.recognised}"
                 terminal.tell("; ".join(filter(None, [line, extra_columns_note([each])])))
         if (wanted := self.load.num_prompts or 0) > len(self.entries):
-            terminal.tell(f"there are fewer than {wanted:,} prompts; --repeat runs each of them several times")
+            terminal.tell(
+                f"there are fewer than {wanted:,} prompts; --repeat runs each of them several times"
+            )
         if len(self.tickets) != len(self.entries):
             terminal.tell(f"{counted(len(self.tickets), 'job')} in all")
 
@@ -57,7 +59,9 @@ def check_paths(inputs: Sequence[str | Path], kind: str, outputs: Mapping[str, P
             taken[_identity(path)] = f"the file of {flag}"
 
 
-def read_prompt_sets(files: Sequence[str], single_job: Mapping[str, Any], reading: Reading) -> list[PromptSet]:
+def read_prompt_sets(
+    files: Sequence[str], single_job: Mapping[str, Any], reading: Reading
+) -> list[PromptSet]:
     if files.count("-") > 1:
         raise OptionError("standard input can be read only once")
     prompt_sets = [_read(file, reading) for file in files]

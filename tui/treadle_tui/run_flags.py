@@ -28,14 +28,24 @@ def _count(text: str, *names: str, least: int = 1) -> Any:
     return _flag("Load", text, *names, min=least, max=MAX_JOBS, metavar="N", show_default=False)
 
 
-FormatFlag = Annotated[Format | None, _flag("Prompt files", "Read them as this. By default, by content.", "--format")]
+FormatFlag = Annotated[
+    Format | None, _flag("Prompt files", "Read them as this. By default, by content.", "--format")
+]
 FieldFlag = Annotated[str | None, _flag("Prompt files", "The field or column that holds the prompt.")]
 
-RequestRate = Annotated[str, _flag("Load", "Jobs released a second. A list, as in 1,2,inf, is a sweep.", metavar="RATE")]
+RequestRate = Annotated[
+    str, _flag("Load", "Jobs released a second. A list, as in 1,2,inf, is a sweep.", metavar="RATE")
+]
 Burstiness = Annotated[float, _flag("Load", "1 is a Poisson process, lower is burstier, inf is even.")]
 MaxConcurrency = Annotated[
     str | None,
-    _flag("Load", "The most jobs in flight. A list, as in 1,4,16, is a sweep.", "--max-concurrency", "--concurrency", metavar="N"),
+    _flag(
+        "Load",
+        "The most jobs in flight. A list, as in 1,4,16, is a sweep.",
+        "--max-concurrency",
+        "--concurrency",
+        metavar="N",
+    ),
 ]
 NumPrompts = Annotated[int | None, _count("Run only the first N prompts.", "--num-prompts", "--limit")]
 Repeat = Annotated[int, _count("Run the prompts N times, each time with other seeds.")]
@@ -48,7 +58,8 @@ PrefixLen = Annotated[int, _count("Start all synthetic prompts with the same N m
 ReportFlag = Annotated[Path | None, _flag("Report", "Write its figures here, as JSON.", "--report")]
 HtmlFlag = Annotated[Path | None, _flag("Report", "Write it here as one self-contained page.")]
 Goodput = Annotated[
-    list[str] | None, _flag("Report", "Count jobs within these limits in ms, as in ttft:500 tpot:50.", metavar="LIMITS")
+    list[str] | None,
+    _flag("Report", "Count jobs within these limits in ms, as in ttft:500 tpot:50.", metavar="LIMITS"),
 ]
 Percentiles = Annotated[str, _flag("Report", "The percentiles of each latency.", metavar="LIST")]
 By = Annotated[list[str] | None, _flag("Report", "Split it by this extra column.", metavar="COLUMN")]
@@ -59,7 +70,11 @@ DEFAULT_PERCENTILES = ",".join(map(str, Questions().percentiles))
 
 def levels(request_rate: str, max_concurrency: str | None) -> tuple[Level, ...]:
     rates = _numbers("--request-rate", request_rate, float, _SMALLEST, math.inf)
-    limits = [None] if max_concurrency is None else _numbers("--max-concurrency", max_concurrency, int, 1, MAX_JOBS)
+    limits = (
+        [None]
+        if max_concurrency is None
+        else _numbers("--max-concurrency", max_concurrency, int, 1, MAX_JOBS)
+    )
     if len(rates) > 1 and len(limits) > 1:
         raise OptionError("a sweep is over --request-rate or --max-concurrency, not both")
     return tuple(Level(None if rate > _LARGEST else rate, limit) for rate in rates for limit in limits)
@@ -76,7 +91,9 @@ def questions(goodput: Sequence[str] | None, percentiles: str, by: Sequence[str]
     for each in " ".join(goodput or []).replace(",", " ").split():
         if not (match := _LIMIT.fullmatch(each)) or match[1] not in GOODPUT_LATENCIES:
             names = ", ".join(GOODPUT_LATENCIES)
-            raise OptionError(f"--goodput: expected one of {names} and milliseconds, as in ttft:500, not {each}")
+            raise OptionError(
+                f"--goodput: expected one of {names} and milliseconds, as in ttft:500, not {each}"
+            )
         (limits[match[1]],) = _numbers("--goodput", match[2], float, 0, _LARGEST)
     ranks = sorted(set(_numbers("--metric-percentiles", percentiles, float, 0, 100)))
     return Questions(goodput=limits, percentiles=tuple(ranks), by=tuple(by or ()))

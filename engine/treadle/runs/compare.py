@@ -1,6 +1,6 @@
 """The answers on which two runs differ."""
 
-import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -38,8 +38,13 @@ def compare(first: Results, second: Results) -> Comparison:
     for one, other in sorted(pairs):
         a, b = first.read(one.span), second.read(other.span)
         if a.text != b.text:
-            different.append(Difference(a.id, len(os.path.commonprefix([a.text, b.text])), a.text, b.text))
+            different.append(Difference(a.id, shared_length(a.text, b.text), a.text, b.text))
     return Comparison(len(pairs) - len(different), different, len(left), len(right))
+
+
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def _answers(results: Results) -> set[_Answer]:

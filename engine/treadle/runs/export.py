@@ -70,7 +70,9 @@ def _cell(value: Any) -> Any:
 
 def _openai(records: Iterator[Record]) -> Iterator[bytes]:
     number = itertools.count(1)
-    for _, jobs in itertools.groupby(records, key=lambda record: (record.input_order[:3], record.run.position or record.id)):
+    for _, jobs in itertools.groupby(
+        records, key=lambda record: (record.input_order[:3], record.run.position or record.id)
+    ):
         for _, turn in itertools.groupby(sorted(jobs, key=_turn), key=_turn):
             yield msgspec.json.encode(_batch_line(next(number), list(turn))) + b"\n"
 

@@ -11,6 +11,12 @@ from treadle.runs.errors import OutputFileError
 OPENING_BYTES = 512
 
 
+def is_stream(path: Path) -> bool:
+    """A pipe, a device, or one of the process's own descriptors, wherever the shell has sent that."""
+    own = str(path) in {"/dev/stdout", "/dev/stderr"} or path.parent == Path("/dev/fd")
+    return own or path.is_fifo() or path.is_char_device()
+
+
 class OutputFile:
     """A file that is claimed before a run, but changed only once there is something to put in it.
 
@@ -23,8 +29,7 @@ class OutputFile:
         self.written = False
         try:
             self._created = not path.exists()
-            # A pipe or a device holds nothing to lose.
-            self._replacing = path.is_file() and not path.absolute().is_relative_to("/dev")
+            self._replacing = not (self._created or is_stream(path))  # a stream holds nothing to lose
             if self._replacing and not (overwrite or _is_replaceable(path, run_id)):
                 raise OutputFileError(f"{path} already exists. Choose another name, or pass --overwrite")
             self._file = path.open("xb" if self._created else "ab")

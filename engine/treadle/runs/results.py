@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from treadle.events import Result
 from treadle.runs.errors import FileInUseError, OutputFileError
+from treadle.runs.output import is_stream
 from treadle.runs.schedule import Key, Level
 
 FORMAT = 1
@@ -127,7 +128,9 @@ class Results:
         # After a power cut, what was never written may read as zeros.
         written = line.partition(b"\0")[0]
         cut_off = not line.endswith(b"\n") and len(line) < MAX_LINE_BYTES
-        if cut_off and (written.startswith(_OPENING) or (_OPENING.startswith(written) and (written or number > 1))):
+        if cut_off and (
+            written.startswith(_OPENING) or (_OPENING.startswith(written) and (written or number > 1))
+        ):
             return None
         with suppress(ValueError, RecursionError):
             if (found := msgspec.json.decode(line, type=_Versioned).format) > FORMAT:
@@ -135,7 +138,8 @@ class Results:
         if not self._end:
             raise OutputFileError(f"{self.name} is not a results file (line {number}: {problem})")
         raise OutputFileError(
-            f"{self.name}:{number}: this result is damaged ({problem}). Delete the line, and its job runs again"
+            f"{self.name}:{number}: this result is damaged ({problem}). "
+            "Delete the line, and its job runs again"
         )
 
 
@@ -149,7 +153,7 @@ class ResultsFile(Results):
         self._stream: IO[bytes] | None = None
         with _naming("write", path):
             self._created = not path.exists()
-            if self._created or (path.is_file() and not path.absolute().is_relative_to("/dev")):
+            if not is_stream(path):
                 file = _locked(path)
             else:  # a pipe or a device cannot be read back, so the run keeps a copy
                 self._stream = path.open("ab", buffering=0)

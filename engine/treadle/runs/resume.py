@@ -4,7 +4,6 @@ import secrets
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
-from os.path import commonprefix
 from typing import Any
 
 import msgspec
@@ -13,6 +12,7 @@ from msgspec.structs import asdict, replace
 from treadle.events import Provenance, Result
 from treadle.options import Options
 from treadle.request import PROMPT_FIELDS, Request
+from treadle.runs.compare import shared_length
 from treadle.runs.errors import OutputFileError, ResumeError
 from treadle.runs.results import Place, Record, ResultsFile, Span
 from treadle.runs.schedule import Load, Ticket, given_fields, without_defaults
@@ -151,7 +151,7 @@ class Ledger:
             paused=paused,
             fields=given_fields(ticket.request),
         )
-        own = {"occurrence": ticket.occurrence, "choice": ticket.choice, "run": place}
+        own: dict[str, Any] = {"occurrence": ticket.occurrence, "choice": ticket.choice, "run": place}
         return Record(**asdict(result) | own)
 
     def _refuse(self, changes: Iterable[str]) -> None:
@@ -164,7 +164,7 @@ def _prompts_differ(earlier: Result, now: Result) -> bool:
     one, other = earlier.prompt_token_ids, now.prompt_token_ids
     if one == other or date.fromtimestamp(earlier.released_at) == date.fromtimestamp(now.released_at):
         return one != other
-    shared = len(commonprefix([one, other])) + len(commonprefix([one[::-1], other[::-1]]))
+    shared = shared_length(one, other) + shared_length(one[::-1], other[::-1])
     return max(len(one), len(other)) - shared > DATE_TOKENS
 
 

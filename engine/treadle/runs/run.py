@@ -150,7 +150,9 @@ class Run:
         for event in events:
             if isinstance(event, Stepped):
                 reason = event.queue_reason
-                self._unseen.append(replace(event, queue_reason=self._renumbered(reason)) if reason else event)
+                self._unseen.append(
+                    replace(event, queue_reason=self._renumbered(reason)) if reason else event
+                )
             elif isinstance(event, Loading | Failed):
                 self._unseen.append(event)
             elif isinstance(event, Ready):
@@ -230,8 +232,13 @@ class Run:
         elif earlier.finish_reason == "cancelled":
             self._end_unsent(job, "cancelled")
         else:
-            asked = earlier.request.get("messages") or [{"role": "user", "content": earlier.request["prompt"]}]
-            turns = [{"role": "assistant", "content": earlier.text}, {"role": "user", "content": request.prompt}]
+            asked = earlier.request.get("messages") or [
+                {"role": "user", "content": earlier.request["prompt"]}
+            ]
+            turns = [
+                {"role": "assistant", "content": earlier.text},
+                {"role": "user", "content": request.prompt},
+            ]
             return replace(request, prompt=None, messages=[*asked, *turns])
         return None
 

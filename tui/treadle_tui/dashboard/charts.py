@@ -30,7 +30,9 @@ class Charts(Canvas):
         ink, pace, third = self._ink, self._board.pace, width // 3
         pages = self._board.ready.pages if self._board.ready else 0
 
-        def chart(name: str, now: str, values: Sequence[float], style: Style, width: int, peak: int) -> list[Line]:
+        def chart(
+            name: str, now: str, values: Sequence[float], style: Style, width: int, peak: int
+        ) -> list[Line]:
             body = graph(values, width - 4, height - 2, style, peak)
             return box([Segment(name, style)], [Segment(now, ink.strong)], body, width, ink)
 

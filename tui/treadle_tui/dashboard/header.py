@@ -78,11 +78,12 @@ def _title(board: Board, now: float, width: int, ink: Palette) -> Line:
 def _gpus(gpus: Sequence[Gpu], width: int) -> str:
     """Each one where there is room, and otherwise all together."""
     groups = [[gpu] for gpu in gpus] if width >= FOUR_BOXES_FROM and len(gpus) <= 2 else [list(gpus)]
-    return "  ".join(
-        f"GPU {sum(gpu.used_bytes for gpu in group) / 1e9:.1f}/{sum(gpu.total_bytes for gpu in group) / 1e9:.0f} GB "
-        + percent(sum(gpu.load for gpu in group) / len(group))
-        for group in groups
-    )
+    facts = []
+    for group in groups:
+        used, total = sum(gpu.used_bytes for gpu in group), sum(gpu.total_bytes for gpu in group)
+        load = sum(gpu.load for gpu in group) / len(group)
+        facts.append(f"GPU {used / 1e9:.1f}/{total / 1e9:.0f} GB {percent(load)}")
+    return "  ".join(facts)
 
 
 def _loading(board: Board, now: float, width: int, height: int, ink: Palette) -> list[Line]:

@@ -1,6 +1,5 @@
 """The table of jobs. Only the rows in view are ever drawn."""
 
-import asyncio
 from typing import ClassVar
 
 from rich.segment import Segment
@@ -83,7 +82,7 @@ class JobTable(Canvas, can_focus=True):
         self.listing.search(SEARCH_SLICE_S)
         self.update()
         if self.listing.searched < 1:
-            self.run_worker(self._search, exclusive=True)
+            self._searcher.resume()
 
     def reveal(self) -> bool:
         """Returns whether the cursor was in view. If it was not, it is now."""
@@ -110,7 +109,13 @@ class JobTable(Canvas, can_focus=True):
         self._rows = rows
         lines = [heading(columns, self._status(), palettes.band), *(line for _, line in rows.values())]
         if not listing and listing.searched == 1 and height > HEADING_LINES:
-            lines.append(fit([Segment(" no job matches; esc clears the filter", palettes.plain.muted)], width, palettes.plain))
+            lines.append(
+                fit(
+                    [Segment(" no job matches; esc clears the filter", palettes.plain.muted)],
+                    width,
+                    palettes.plain,
+                )
+            )
         return lines + [fit([], width, palettes.plain)] * (height - len(lines))
 
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:
@@ -119,6 +124,10 @@ class JobTable(Canvas, can_focus=True):
             index = self.listing.index(self._cursor)
             self._place_cursor(min(max(index, self._top), self._top + self._page - 1))
         super().watch_scroll_y(old_value, new_value)
+
+    def on_mount(self) -> None:
+        # Half of the time is left for keys, and for the engine's share of the interpreter.
+        self._searcher = self.set_interval(2 * SEARCH_SLICE_S, self._search, pause=True)
 
     def on_resize(self) -> None:
         self.update()
@@ -187,10 +196,10 @@ class JobTable(Canvas, can_focus=True):
             status.append(Segment(f" {place}{len(listing):,} ", ink.muted))
         return status
 
-    async def _search(self) -> None:
-        while self.listing.searched < 1:
-            await asyncio.sleep(SEARCH_SLICE_S)  # for the keys, and the engine's share of the interpreter
-            self.listing.search(SEARCH_SLICE_S)
+    def _search(self) -> None:
+        self.listing.search(SEARCH_SLICE_S)
+        if self.listing.searched == 1:
+            self._searcher.pause()
 
     def _go_to(self, index: int) -> None:
         self.following, self._chosen = False, True
@@ -201,7 +210,10 @@ class JobTable(Canvas, can_focus=True):
         self.redraw()
 
     def _place_cursor(self, index: int) -> None:
-        if self.listing and (number := self.listing[min(max(index, 0), len(self.listing) - 1)]) != self._cursor:
+        if (
+            self.listing
+            and (number := self.listing[min(max(index, 0), len(self.listing) - 1)]) != self._cursor
+        ):
             self._cursor = number
             self.post_message(self.Selected())
 

@@ -12,7 +12,7 @@ from treadle.errors import OptionError
 from treadle.runs.compare import Comparison, compare
 from treadle.runs.errors import OutputFileError
 from treadle.runs.export import ExportFormat, export
-from treadle.runs.output import OutputFile
+from treadle.runs.output import OutputFile, is_stream
 from treadle.runs.report import NO_VALUE, Questions, Report
 from treadle.runs.results import Results
 from treadle_tui import terminal
@@ -25,19 +25,32 @@ def report_on(
 ) -> None:
     with ExitStack() as stack:
         files = [stack.enter_context(Results.open(path)) for path in paths]
-        outputs = [stack.enter_context(OutputFile(path, overwrite)) if path else None for path in (report, html)]
+        outputs = [
+            stack.enter_context(OutputFile(path, overwrite)) if path else None for path in (report, html)
+        ]
         names = [f"{letter}: {file.name}" for letter, file in zip("AB", files, strict=False)]
-        reports = {name if len(files) > 1 else file.name: Report(file, questions) for name, file in zip(names, files, strict=True)}
+        reports = {
+            name if len(files) > 1 else file.name: Report(file, questions)
+            for name, file in zip(names, files, strict=True)
+        }
         for file, each in zip(files, reports.values(), strict=True):
             if not each.records:
                 raise OutputFileError(f"{file.name}: there are no results in it")
         for column in questions.by:
             if all(each.values_of(column) == [NO_VALUE] for each in reports.values()):
                 columns = ", ".join({name: None for each in reports.values() for name in each.columns})
-                raise OptionError(f"--by: no result has `{column}`; the extra columns are: {columns or 'none'}")
+                raise OptionError(
+                    f"--by: no result has `{column}`; the extra columns are: {columns or 'none'}"
+                )
         # A file that goes to standard output must have it to itself.
-        taken = any(path and path.absolute().is_relative_to("/dev") for path in (report, html))
-        publish(reports, compare(*files) if len(files) > 1 else None, outputs[0], outputs[1], None if taken else sys.stdout)
+        taken = any(path and is_stream(path) for path in (report, html))
+        publish(
+            reports,
+            compare(*files) if len(files) > 1 else None,
+            outputs[0],
+            outputs[1],
+            None if taken else sys.stdout,
+        )
 
 
 def publish(
@@ -49,7 +62,9 @@ def publish(
 ) -> None:
     runs = [Run(name, each, each.figures()) for name, each in reports.items()]
     if report:
-        document = {"runs": [run.figures for run in runs], "answers": comparison} if comparison else runs[0].figures
+        document = (
+            {"runs": [run.figures for run in runs], "answers": comparison} if comparison else runs[0].figures
+        )
         report.write([msgspec.json.format(msgspec.json.encode(document)), b"\n"])
     if html:
         from treadle_tui.report.page import page

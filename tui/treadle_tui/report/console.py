@@ -49,7 +49,14 @@ def _parts(section: Section, width: int) -> Iterator[RenderableType]:
 
 
 def _grid(header: list[str]) -> table.Table:
-    return table.Table(box=None, show_header=bool(header), header_style="dim", pad_edge=False, collapse_padding=True, padding=(0, 2))
+    return table.Table(
+        box=None,
+        show_header=bool(header),
+        header_style="dim",
+        pad_edge=False,
+        collapse_padding=True,
+        padding=(0, 2),
+    )
 
 
 def _table(section: Table, width: int) -> table.Table:
@@ -59,11 +66,15 @@ def _table(section: Table, width: int) -> table.Table:
         heading = Text(visible(name))
         if index >= section.text_columns:
             widest = max(len(word) for word in [*name.split(), *(row[index] for row in section.rows)])
-            grid.add_column(heading, justify="right", min_width=widest, max_width=widest if width < 100 else None)
+            grid.add_column(
+                heading, justify="right", min_width=widest, max_width=widest if width < 100 else None
+            )
         elif prose and index:
             grid.add_column(heading, overflow="fold", ratio=1)
         else:
-            grid.add_column(heading, style="" if index else "bold", max_width=max(LABEL_CELLS, width // 5), no_wrap=True)
+            grid.add_column(
+                heading, style="" if index else "bold", max_width=max(LABEL_CELLS, width // 5), no_wrap=True
+            )
     for row in section.rows:
         grid.add_row(*(Text(visible(cell)) for cell in row))
     return grid
@@ -81,7 +92,9 @@ def _histograms(section: Histograms, width: int) -> table.Table:
                 Text(f"{chart.name} {name[0]}" if len(section.runs) > 1 else chart.name),
                 Text(milliseconds(chart.edges_ms[0])),
                 Text(bars, f"{colour} underline"),
-                Text.assemble(f"{milliseconds(chart.edges_ms[-1])} ms", (", log scale" * chart.logarithmic, "dim")),
+                Text.assemble(
+                    f"{milliseconds(chart.edges_ms[-1])} ms", (", log scale" * chart.logarithmic, "dim")
+                ),
             )
     return grid
 
@@ -101,7 +114,11 @@ def _timeline(section: Timeline, width: int) -> Iterator[RenderableType]:
         grid.add_row(Text(visible(name)), line)
     grid.add_row("", Text("0" + duration(section.seconds).rjust(cells - 1), "dim"))
     yield grid
-    legend = (part for phase, (mark, style) in _PHASE_MARKS.items() for part in ((mark, style), (f" {phase}  ", "dim")))
+    legend = (
+        part
+        for phase, (mark, style) in _PHASE_MARKS.items()
+        for part in ((mark, style), (f" {phase}  ", "dim"))
+    )
     yield Text.assemble(*legend, (section.note, "dim"))
 
 
@@ -116,6 +133,8 @@ def _curves(section: Curves, width: int) -> table.Table:
         bars = []
         for values in section.values.values():
             value, peak = values[index], max(filter(None, values), default=1.0)
-            bars.append(Text.assemble(("━" * math.ceil(cells * (value or 0) / peak), "blue"), f" {rate(value)}"))
+            bars.append(
+                Text.assemble(("━" * math.ceil(cells * (value or 0) / peak), "blue"), f" {rate(value)}")
+            )
         grid.add_row(Text(level), *bars)
     return grid

@@ -88,7 +88,11 @@ def _overview(runs: Sequence[Run]) -> Table:
     if len(runs) == 1:
         return Table("run", [], rows, text_columns=2)
     first, second = (run.figures for run in runs)
-    changes = {"output": "output_throughput", "median TTFT": "median_ttft_ms", "median TPOT": "median_tpot_ms"}
+    changes = {
+        "output": "output_throughput",
+        "median TTFT": "median_ttft_ms",
+        "median TPOT": "median_tpot_ms",
+    }
     ratios = {name: ratio(second[key] or 0, first[key] or 0) for name, key in changes.items()}
     note = ", ".join(f"{name} ×{value:.2f}" for name, value in ratios.items() if value)
     return Table("runs", ["", *(run.name for run in runs)], rows, 3, note and f"B against A: {note}")
@@ -105,7 +109,8 @@ def _facts(figures: Figures) -> dict[str, str]:
         "model": f"{engine['model']}, {engine['weights']}, kv {engine['kv']}, "
         f"{engine['backend']} {engine['instruction_set']}",
         "settings": " ".join(
-            f"{name}={msgspec.json.encode(value).decode()[:60]}" for name, value in figures["settings"].items()
+            f"{name}={msgspec.json.encode(value).decode()[:60]}"
+            for name, value in figures["settings"].items()
         ),
         "jobs": jobs,
         "endings": ", ".join(f"{count:,} {reason}" for reason, count in figures["finish_reasons"].items()),
@@ -169,9 +174,15 @@ def _sweep(run: Run, runs: Sequence[Run]) -> Iterator[Section]:
     swept = "request_rate" if len({level["request_rate"] for level in levels}) > 1 else "max_concurrency"
     names = [str(Level(**{swept: level[swept]})) for level in levels]
     columns = {"tok/s": lambda level: rate(level["output_throughput"])} | _group_columns(levels[0])
-    rows = [[name, *(cell(level) for cell in columns.values())] for name, level in zip(names, levels, strict=True)]
+    rows = [
+        [name, *(cell(level) for cell in columns.values())] for name, level in zip(names, levels, strict=True)
+    ]
     yield Table(_titled("sweep, latencies in ms", run, runs), ["level", *columns], rows)
-    curves = {"output tok/s": "output_throughput", "median TTFT, ms": "median_ttft_ms", "median TPOT, ms": "median_tpot_ms"}
+    curves = {
+        "output tok/s": "output_throughput",
+        "median TTFT, ms": "median_ttft_ms",
+        "median TPOT, ms": "median_tpot_ms",
+    }
     values = {label: [level[key] for level in levels] for label, key in curves.items()}
     yield Curves(_titled("sweep curves", run, runs), names, values)
 
@@ -182,7 +193,9 @@ def _split(title: str, column: str, groups: dict[str, Figures], most: int) -> Ta
         "cut": lambda group: f"{group['finish_reasons'].get('length', 0):,}",
         "failed": lambda group: f"{group['failed']:,}",
     }
-    rows = [[value, *(cell(group) for cell in columns.values())] for value, group in list(groups.items())[:most]]
+    rows = [
+        [value, *(cell(group) for cell in columns.values())] for value, group in list(groups.items())[:most]
+    ]
     note = "Latencies are in ms; tokens is the mean answer; cut jobs reached their token limit."
     return Table(title, [column, *columns], rows, note=note + _left_out(len(groups), most))
 
@@ -204,7 +217,10 @@ def _differences(comparison: Comparison, room: int) -> Table:
         return "…" * (start > 0) + text[start:end] + "…" * (end < len(text))
 
     different = comparison.different
-    rows = [[each.id, excerpt(each.first, each.at), excerpt(each.second, each.at)] for each in different[: DIFFERENCE_ROWS[room]]]
+    rows = [
+        [each.id, excerpt(each.first, each.at), excerpt(each.second, each.at)]
+        for each in different[: DIFFERENCE_ROWS[room]]
+    ]
     note = f"{comparison.same:,} the same, {len(different):,} different"
     for count, letter in ((comparison.only_first, "A"), (comparison.only_second, "B")):
         note += f", {count:,} only in {letter}" if count else ""

@@ -41,7 +41,9 @@ def detect_format(suffix: str, text: str, field: str | None) -> Format:
         return "jsonl"
     if _DOCUMENT.match(sample[0]) or (suffix == ".json" and (len(sample) == 1 or not whole)):
         return "json"
-    if suffix in {".jsonl", ".ndjson", ".json"} or 2 * sum(map(bool, map(_OBJECT.match, sample))) >= len(sample):
+    if suffix in {".jsonl", ".ndjson", ".json"} or 2 * sum(map(bool, map(_OBJECT.match, sample))) >= len(
+        sample
+    ):
         return "json" if len(sample) == 1 and whole and suffix != ".jsonl" else "jsonl"
     header = find_header(text, field)
     # Without a suffix to say so, only a row of several short names is a header.
@@ -60,7 +62,8 @@ def text_rows(text: str) -> Iterator[Row]:
 
 
 def block_rows(text: str) -> Iterator[Row]:
-    first, block = 0, []
+    first = 0
+    block: list[str] = []
     for number, line in enumerate([*text.split("\n"), "---"], 1):
         if not _DIVIDER.fullmatch(line):
             if block or line.strip():
@@ -86,7 +89,9 @@ def json_rows(text: str, name: str, field: str | None) -> Iterator[Row]:
         if not ("trailing characters" in str(error) and b"\n{" in data):
             offset = re.search(r" \(byte (\d+)\)", problem := not_json(error))
             line = data.count(b"\n", 0, int(offset[1]) if offset else len(data.rstrip())) + 1
-            raise PromptFileError(f"{name}:{line}: {problem.replace(offset[0], '') if offset else problem}") from None
+            raise PromptFileError(
+                f"{name}:{line}: {problem.replace(offset[0], '') if offset else problem}"
+            ) from None
         records = [piece for piece in re.split(rb"\n(?=\{)", data) if piece.strip()]
     line, searched = 1, 0
     for record in records:

@@ -1,7 +1,7 @@
 """Finds the prompt in a record, in Treadle's own layout or a data set's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -43,7 +43,9 @@ def read_record(
     elif isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
         value = {field or "messages": value}
     elif not isinstance(value, dict):
-        return Entry(Unreadable(error='expected a JSON object, such as {"prompt": "Hi"}', origin=origin)), None
+        return Entry(
+            Unreadable(error='expected a JSON object, such as {"prompt": "Hi"}', origin=origin)
+        ), None
     wanted = field and column_name(field)
     rest = {_spelt(name, value, wanted): each for name, each in value.items()}
     id_column = next((name for name in ID_COLUMNS if name != wanted and rest.get(name) is not None), None)
@@ -104,7 +106,7 @@ def _take_prompt(rest: Fields, field: str | None) -> tuple[str, Fields]:
     raise RequestError(f"no prompt was found; the record has {_listed(rest)}. Name its field with --field")
 
 
-def _only(names: list[str]) -> str:
+def _only(names: Sequence[str]) -> str:
     if len(names) > 1:
         raise RequestError(f"both `{names[0]}` and `{names[1]}` could be the prompt. Choose with --field")
     return names[0]

@@ -21,7 +21,13 @@ from treadle.runs.schedule import Entry
 
 MAX_FILE_BYTES = 1 << 30
 _CHUNK_BYTES = 1 << 20
-_NOT_READ = {".yaml": "YAML", ".yml": "YAML", ".xlsx": "a workbook", ".xls": "a workbook", ".ods": "a workbook"}
+_NOT_READ = {
+    ".yaml": "YAML",
+    ".yml": "YAML",
+    ".xlsx": "a workbook",
+    ".xls": "a workbook",
+    ".ods": "a workbook",
+}
 
 
 @dataclass(frozen=True)
