@@ -119,7 +119,8 @@ def _wrap_paragraph(paragraph: str, width: int) -> list[str]:
         if size <= room:
             lines[-1] += word
             room -= size
-        elif pieces := chop_cells(word.lstrip(), width):
+        elif word := word.lstrip():
+            pieces = chop_cells(word, width) or [word]  # it gives none for a word of no width
             if not lines[-1]:
                 lines.pop()
             lines += pieces

@@ -60,22 +60,22 @@ def table_rows(text: str, name: str, field: str | None) -> Iterator[Row]:
     if twice := next((each for each in names if names.count(each) > 1), None):
         raise PromptFileError(f"{name}:{header.line}: two columns are named `{twice}`")
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    lines = itertools.islice(io.StringIO(text), header.line, None)
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    while True:
-        line = header.line + reader.line_num + 1
-        try:
-            cells = [cell.rstrip(" \t\xa0") for cell in next(reader)]
-        except StopIteration:
-            return
-        except csv.Error as error:
+    lines = list(itertools.islice(io.StringIO(text), header.line, None))
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    # The reader's own strict mode would also refuse a space after a closing quote.
+    delimiter = re.escape(header.delimiter)
+    cell = rf' *+(?:"(?:[^"]++|"")*+" *+|(?!")[^{delimiter}\n]*+)'
+    well_quoted = re.compile(rf"{cell}(?:{delimiter}{cell})*+\s*")
+    end = 0
+    for written in reader:
+        start, end = end, reader.line_num
+        line, cells = header.line + start + 1, [cell.rstrip(" \t\xa0") for cell in written]
+        if not well_quoted.fullmatch("".join(lines[start:end])):
             problem = "a cell opens with a quote mark, and does not end with one"
-            if header.line + reader.line_num > line or "end of data" in str(error):
-                # The rows after it were swallowed, so nothing from here on can be trusted.
-                raise PromptFileError(f"{name}:{line}: {problem}") from None
+            if end - start > 1:  # the rows after it were swallowed
+                raise PromptFileError(f"{name}:{line}: {problem}")
             yield Row(line, error=f'{problem}. Put the whole cell in quotes, and write each inner one as ""')
-            continue
-        if any(cells) and not _repeats(header, cells):
+        elif any(cells) and not _repeats(header, cells):
             yield _row(line, header, names, cells)
 
 
