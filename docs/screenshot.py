@@ -4,12 +4,17 @@ Run it as `.venv/bin/python docs/screenshot.py`.
 """
 
 import asyncio
+import os
 import re
 import subprocess
 from pathlib import Path
 
 from treadle.options import DEFAULT_MODEL, Options
-from treadle.runs.prompts import read_bundled_set
+from treadle.runs.files.prompts import Reading, read_bundled_set
+from treadle.runs.results import ResultsFile
+from treadle.runs.resume import Ledger
+from treadle.runs.run import Run
+from treadle.runs.schedule import Load, schedule
 from treadle.worker import Worker
 from treadle_tui.board import Board
 from treadle_tui.dashboard.app import Dashboard
@@ -17,22 +22,19 @@ from treadle_tui.session import Session
 from treadle_tui.terminal import Interruption
 
 PICTURE = Path(__file__).with_name("dashboard.png")
-SIZE = (150, 44)
+SIZE = (150, 46)
 # Fewer than the set's jobs, so that every stage is on the screen at once.
 MAX_BATCH = 20
 
 
 def worth_showing(board: Board) -> bool:
-    prefilling = any(job.stage == "prefill" and job.computed < job.to_compute for job in board.jobs.values())
-    return board.finished >= 12 and prefilling
+    return board.finished >= 12 and board.stages["prefill"] > 0
 
 
 async def capture(session: Session) -> str:
     dashboard = Dashboard(session, Interruption())
     async with dashboard.run_test(size=SIZE) as pilot:
         await pilot.pause(0.1)
-        dashboard.table.action_end(1)
-        dashboard.table.action_move(-16)
         while not worth_showing(session.board):
             if session.board.over:
                 failure = session.board.failure
@@ -50,11 +52,15 @@ def for_rsvg(svg: str) -> str:
 
 
 def main() -> None:
-    worker = Worker(DEFAULT_MODEL, Options(max_batch=MAX_BATCH))
+    ledger = Ledger(
+        ResultsFile(Path(os.devnull)), schedule(read_bundled_set(Reading()).entries, Load()), Load(), {}
+    )
+    session = Session(Run(Worker(DEFAULT_MODEL, Options(max_batch=MAX_BATCH)), ledger), DEFAULT_MODEL)
+    session.run.start()
     try:
-        svg = asyncio.run(capture(Session(worker, DEFAULT_MODEL, read_bundled_set({}).requests)))
+        svg = asyncio.run(capture(session))
     finally:
-        worker.close()
+        session.close()
     subprocess.run(["rsvg-convert", "--output", PICTURE], input=for_rsvg(svg).encode(), check=True)
 
 

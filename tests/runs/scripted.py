@@ -1,5 +1,6 @@
 """A source that says only what a test tells it to, on a clock that moves only when it is told to."""
 
+from itertools import pairwise
 from pathlib import Path
 
 from treadle.events import (
@@ -90,7 +91,7 @@ class Scripted:
             "new_tokens": len(pieces),
             "prefill_s": times[0] - released,
             "decode_s": times[-1] - times[0],
-            "itl_ms": [1000 * (later - earlier) for earlier, later in zip(times, times[1:], strict=False)],
+            "itl_ms": [1000 * (later - earlier) for earlier, later in pairwise(times)],
             "request": request.to_fields() if isinstance(request, Request) else {},
         }
         result = Result(
@@ -106,7 +107,9 @@ class Scripted:
     def step(self, seconds=0.1, prefill_rows=0, held=0, cached=0, queue_reason="", gpus=()):
         self.now += seconds
         self._steps += 1
-        self.emit(Stepped(self._steps, prefill_rows, 0, 0, held, cached, queue_reason, seconds, self.now, gpus))
+        self.emit(
+            Stepped(self._steps, prefill_rows, 0, 0, held, cached, queue_reason, seconds, self.now, gpus)
+        )
 
 
 def scripted_run(jobs=3, path=Path("/dev/null"), settings=None, retry_errors=False, **load):

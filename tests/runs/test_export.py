@@ -17,7 +17,9 @@ def answered(requests, answers, **load):
     source.start()
     for job, request in reversed(list(enumerate(source.requests, 1))):
         text = answers[request.number - 1]
-        source.finish(job, **{"reason": "error", "error": "no"} if text is None else {"text": text, "new_tokens": 2})
+        source.finish(
+            job, **{"reason": "error", "error": "no"} if text is None else {"text": text, "new_tokens": 2}
+        )
     run.advance()
     return run.ledger.file
 
@@ -32,12 +34,18 @@ def test_jsonl_is_in_input_order_however_the_run_went():
 
 
 def test_openai_batch_output():
-    requests = [Request(id="a", prompt="x", n=2), Request(id="b", prompt="y", raw=True), Request(id="c", prompt="z")]
+    requests = [
+        Request(id="a", prompt="x", n=2),
+        Request(id="b", prompt="y", raw=True),
+        Request(id="c", prompt="z"),
+    ]
     chat, raw, failed = lines(answered(requests, ["yes", "more", None]), "openai")
     assert [line["custom_id"] for line in (chat, raw, failed)] == ["a", "b", "c"]
     body = chat["response"]["body"]
     assert (chat["response"]["status_code"], chat["error"], body["object"]) == (200, None, "chat.completion")
-    assert [(each["index"], each["message"]["content"], each["finish_reason"]) for each in body["choices"]] == [
+    assert [
+        (each["index"], each["message"]["content"], each["finish_reason"]) for each in body["choices"]
+    ] == [
         (0, "yes", "stop"),
         (1, "yes", "stop"),
     ]
@@ -52,7 +60,10 @@ def test_each_turn_is_a_line_of_batch_output():
     for job in range(1, 5):
         source.finish(job)
         run.advance()
-    found = [(line["custom_id"], len(line["response"]["body"]["choices"])) for line in lines(run.ledger.file, "openai")]
+    found = [
+        (line["custom_id"], len(line["response"]["body"]["choices"]))
+        for line in lines(run.ledger.file, "openai")
+    ]
     assert found == [("a", 2), ("a/2", 2)]
 
 

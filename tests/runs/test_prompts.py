@@ -63,11 +63,23 @@ def test_files_as_people_save_them(content, saved):
 )
 def test_tables_as_spreadsheets_save_them(name, content):
     (request,) = read(content, name).requests
-    assert (request.id, request.prompt, request.sampling.top_p, request.meta) == ("1", 'Say "a, b"\nnow', 0.5, {})
+    assert (request.id, request.prompt, request.sampling.top_p, request.meta) == (
+        "1",
+        'Say "a, b"\nnow',
+        0.5,
+        {},
+    )
 
 
 def test_a_table_of_one_column_needs_no_quotes():
-    assert [each.prompt for each in read('Prompt\nWell, why?\n"a\nb"\n', "a.csv").requests] == ["Well, why?", "a\nb"]
+    assert [each.prompt for each in read('Prompt\nWell, why?\n"a\nb"\n', "a.csv").requests] == [
+        "Well, why?",
+        "a\nb",
+    ]
+
+
+def test_a_number_that_may_mean_thousands_is_not_guessed():
+    assert "may mean thousands" in read("prompt;max_new_tokens\nHi;2.000").requests[0].error
 
 
 def test_bad_rows_are_named_by_their_first_line():
@@ -134,7 +146,11 @@ def user(text):
             "the field `question`",
             {"prompt": "Which?", "n": 1, "seed": None, "meta": {"choices": ["a"], "n": 4, "seed": 1}},
         ),
-        ({"question_id": 8, "turns": ["a", "b"]}, "MT-Bench", {"id": "8", "prompt": "a", "meta": {"turn": 1}}),
+        (
+            {"question_id": 8, "turns": ["a", "b"]},
+            "MT-Bench",
+            {"id": "8", "prompt": "a", "meta": {"turn": 1}},
+        ),
         (
             {"custom_id": "c", "body": {"model": "m", "messages": [user("Hi")], "max_tokens": 9, "n": 2}},
             "OpenAI Batch",
@@ -193,6 +209,9 @@ def test_an_integer_id_is_text():
 
 def test_a_closing_answer_is_dropped():
     turns = [{"role": role, "content": "x"} for role in ("user", "assistant", "user", "assistant")]
+    assert (
+        read_record({"messages": [*turns[:3], {"role": "Assistant", "content": "x"}]}).messages == turns[:3]
+    )
     assert read_record({"messages": turns}).messages == turns[:3]
     assert read_record({"messages": turns[:3]}).messages == turns[:3]
 

@@ -20,7 +20,9 @@ def assert_has(figures, expected):
 
 def test_a_run_on_a_scripted_clock_gives_the_figures_worked_out_on_paper():
     """Jobs arrive at 0, 1 and 2 s, two at once, so the third is released at 2.5 s, when the first ends."""
-    requests = [Request(prompt=name, meta={"Topic": {"kind": kind}}) for name, kind in zip("abc", "xyx", strict=True)]
+    requests = [
+        Request(prompt=name, meta={"Topic": {"kind": kind}}) for name, kind in zip("abc", "xyx", strict=True)
+    ]
     source, run = scripted_run(requests, levels=(Level(1, 2),), burstiness=math.inf)
     tokens = {0.5: [1], 1.5: [1, 1], 2.0: [2], 2.5: [1], 3.0: [2, 3], 4.0: [3]}  # two at 1.5 s: a draft
     ends = {2.5: 1, 3.0: 2, 4.0: 3}
@@ -48,9 +50,16 @@ def test_a_run_on_a_scripted_clock_gives_the_figures_worked_out_on_paper():
         "goodput_rate": 100 / 3,
     }
     assert_has(figures, expected)
-    assert [(job["id"], job["e2el_ms"]) for job in figures["slowest"]] == [("1", 2500), ("2", 2000), ("3", 1500)]
+    assert [(job["id"], job["e2el_ms"]) for job in figures["slowest"]] == [
+        ("1", 2500),
+        ("2", 2000),
+        ("3", 1500),
+    ]
     split = figures["by"]["topic.kind"]
-    assert {kind: (each["completed"], each["mean_ttft_ms"]) for kind, each in split.items()} == {"x": (2, 500), "y": (1, 1000)}
+    assert {kind: (each["completed"], each["mean_ttft_ms"]) for kind, each in split.items()} == {
+        "x": (2, 500),
+        "y": (1, 1000),
+    }
 
 
 def test_downtime_and_pauses_are_left_out():
@@ -64,7 +73,10 @@ def test_downtime_and_pauses_are_left_out():
 
 def test_each_level_of_a_sweep_has_its_own_figures():
     places = [Place(level=level, load=Level(None, limit)) for level, limit in enumerate((1, 4))]
-    records = [result(released_at=1000 * (1 + place.level), new_tokens=8, decode_s=4 - 3 * place.level, run=place) for place in places]
+    records = [
+        result(released_at=1000 * (1 + place.level), new_tokens=8, decode_s=4 - 3 * place.level, run=place)
+        for place in places
+    ]
     levels = Report(reversed(records)).figures()["levels"]
     assert [(level["max_concurrency"], level["output_throughput"]) for level in levels] == [(1, 2), (4, 8)]
 

@@ -29,7 +29,7 @@ def sitting(path, jobs=3, finish=None, ending=None, **settings):
     source, run = scripted_run(jobs, path, **settings)
     with run.ledger.file:
         source.start()
-        if probes := int(run.ledger.probe is not None):
+        if probes := len(run.ledger.probes):
             source.finish(1)
             run.advance()
         for job in range(probes + 1, len(source.requests) + 1)[:finish]:
@@ -58,7 +58,12 @@ def test_a_cut_anywhere_in_the_last_line_loses_only_that_job(path):
     sitting(path, 2)
     whole = path.read_bytes()
     first = whole.index(b"\n") + 1
-    for end in [*range(1, 20), *range(first - 2, first + 20), *range(first + 20, len(whole), 97), len(whole) - 1]:
+    for end in [
+        *range(1, 20),
+        *range(first - 2, first + 20),
+        *range(first + 20, len(whole), 97),
+        len(whole) - 1,
+    ]:
         for zeros in (b"", b"\0" * 30):
             path.write_bytes(whole[:end] + zeros)
             kept = (end >= first - 1 + bool(zeros)) + (end == len(whole) - 1 and not zeros)
@@ -129,13 +134,14 @@ def test_the_results_of_other_prompts_are_not_added_to(path):
         ({"instruction_set": "neon"}, {}, 'instruction_set was "avx2" and is now "neon"'),
         ({"model": "moved", "version": "9"}, {}, None),
         ({}, {"prompt_token_ids": [*range(30), 7]}, "chat template or tokenizer"),
+        ({}, {"adapter": "another"}, "adapter"),
         ({}, {"request": {"top_p": 0.5}}, "default top_p was 0.8 and is now 0.5"),
         ({}, {"prompt_token_ids": [0, 1, 99, *range(3, 30)], "day": 1}, None),
         ({}, {"prompt_token_ids": [7] * 30, "day": 1}, "chat template or tokenizer"),
     ],
 )
 def test_a_changed_model_is_found_before_any_job_runs(path, engine, probe, message):
-    prepared = {"prompt_token_ids": [*range(30)], "request": {"top_p": 0.8}}
+    prepared = {"prompt_token_ids": [*range(30)], "request": {"top_p": 0.8}, "adapter": None}
     sitting(path, finish=1, ending=prepared)
     source, run = scripted_run(3, path)
     source.now += DAY_S * probe.get("day", 0)
@@ -156,7 +162,7 @@ def test_errors_run_again_only_when_asked_and_then_stand_once(path):
     sitting(path, ending={"reason": "cancelled"})
     assert not sitting(path)
     assert len(sitting(path, retry_errors=True)) == 2
-    assert ids(path) == ["1", "2", "3"] and "error\":\"" not in path.read_text()
+    assert ids(path) == ["1", "2", "3"] and 'error":"' not in path.read_text()
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -171,7 +177,7 @@ def test_two_runs_are_kept_off_one_file(path):
 @pytest.mark.parametrize("content", [b"precious", b'{"prompt": "a"}\n', b"\0\1\2", b'{"format":1,"name":'])
 def test_another_kind_of_file_is_left_alone(path, content):
     path.write_bytes(content)
-    with pytest.raises(OutputFileError, match="not a results file.*--overwrite"):
+    with pytest.raises(OutputFileError, match=r"not a results file.*--overwrite"):
         sitting(path)
     assert path.read_bytes() == content
 
@@ -179,7 +185,10 @@ def test_another_kind_of_file_is_left_alone(path, content):
 def test_a_damaged_line_and_a_later_format_are_named(path):
     sitting(path)
     first, second, third = path.read_bytes().splitlines(keepends=True)
-    for line, message in [(second[:50] + b"\n", "damaged"), (second.replace(b":1", b":2", 1), "newer Treadle")]:
+    for line, message in [
+        (second[:50] + b"\n", "damaged"),
+        (second.replace(b":1", b":2", 1), "newer Treadle"),
+    ]:
         path.write_bytes(first + line + third)
         with pytest.raises(OutputFileError, match=rf"out\.jsonl:2: .*{message}"):
             sitting(path)

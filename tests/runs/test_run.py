@@ -81,7 +81,7 @@ def test_warm_ups_leave_no_result_no_event_and_no_cache():
 
 def test_a_later_turn_follows_the_models_own_answer_in_the_same_place():
     entries = [Entry(Request(id="a", prompt="One"), ("Two", "Three")), Entry(Request(prompt="Other"))]
-    source, run = scripted_run(entries, levels=(Level(max_concurrency=1),))
+    source, _ = scripted_run(entries, levels=(Level(max_concurrency=1),))
     source.start()
     finish(source, 1, text="first")
     finish(source, 2, text="second")

@@ -48,7 +48,12 @@ def test_finished_jobs_leave_memory_and_are_read_back():
     session.update()
     assert sum(len(each) for each in vars(session.board).values() if type(each) is dict) <= JOBS_REMEMBERED
     job = session.board.job(2)
-    assert (job.text, job.stage, job.turns(), job.computed) == ("answer 2", "stop_token", [("user", "question 2")], 40)
+    assert (job.text, job.stage, job.turns(), job.computed) == (
+        "answer 2",
+        "stop_token",
+        [("user", "question 2")],
+        40,
+    )
 
 
 def test_a_resumed_run_shows_what_was_finished_before(tmp_path):

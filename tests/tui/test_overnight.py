@@ -41,7 +41,8 @@ def mixed_records(count):
 def tokens(path):
     lines = map(json.loads, path.read_bytes().splitlines())
     return sorted(
-        (line["id"], line["occurrence"], line["choice"], line["prompt_token_ids"], line["token_ids"]) for line in lines
+        (line["id"], line["occurrence"], line["choice"], line["prompt_token_ids"], line["token_ids"])
+        for line in lines
     )
 
 
@@ -74,8 +75,12 @@ def test_a_run_killed_at_random_moments_gives_the_tokens_of_an_unbroken_one(comm
     assert json.loads((tmp_path / "report").read_text())["completed"] == len(tokens(out)) - 2
 
 
-def test_without_a_file_only_an_unfinished_run_resumes(command, data_folder, tmp_path):
-    same = command([{"prompt": "Hi"}] * 20, "--max-new-tokens", 2, "--request-rate", 20, "--burstiness", "inf")
+def test_without_a_file_only_an_unfinished_run_resumes(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_DATA", str(tmp_path))
+    data_folder = tmp_path / "runs"
+    same = command(
+        [{"prompt": "Hi"}] * 20, "--max-new-tokens", 2, "--request-rate", 20, "--burstiness", "inf"
+    )
     with_page = [*same, "--html", tmp_path / "page"]
     with subprocess.Popen(with_page, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         process.stdout.readline()
@@ -90,18 +95,27 @@ def test_without_a_file_only_an_unfinished_run_resumes(command, data_folder, tmp
 
 
 def test_a_trial_grows_into_the_whole_run_unless_the_template_has_changed(command, model_copy, tmp_path):
-    same = command([{"prompt": "a"}, {"prompt": "b"}], "--max-new-tokens", 2, "-o", tmp_path / "out", model=model_copy)
+    same = command(
+        [{"prompt": "a"}, {"prompt": "b"}], "--max-new-tokens", 2, "-o", tmp_path / "out", model=model_copy
+    )
     assert run([*same, "--limit", "1"]).returncode == 0
     edit_json(model_copy / "tokenizer_config.json", chat_template="{{ messages[0].content }}:")
     refused = run(same)
-    assert refused.returncode == 2 and "chat template" in refused.stderr and len(tokens(tmp_path / "out")) == 1
+    assert (
+        refused.returncode == 2 and "chat template" in refused.stderr and len(tokens(tmp_path / "out")) == 1
+    )
 
 
 def test_a_sweep_of_synthetic_prompts_starts_each_level_cold(tiny_model, tmp_path):
-    flags = "--input-len 30 --prefix-len 64 --output-len 5 --num-prompts 4 --concurrency 1,1,4 --num-warmups 2"
+    flags = (
+        "--input-len 30 --prefix-len 64 --output-len 5 --num-prompts 4 --concurrency 1,1,4 --num-warmups 2"
+    )
     paths = ["-m", tiny_model, "--report", tmp_path / "report"]
     done = run([sys.executable, "-m", "treadle_tui", *flags.split(), "--threads", "1", *paths])
     assert done.returncode == 0 and "sweep curves" in done.stderr
     levels = json.loads((tmp_path / "report").read_text())["levels"]
-    totals = [(each["total_input_tokens"], each["total_cached_tokens"], each["total_output_tokens"]) for each in levels]
+    totals = [
+        (each["total_input_tokens"], each["total_cached_tokens"], each["total_output_tokens"])
+        for each in levels
+    ]
     assert totals == [(4 * 94, 3 * 64, 4 * 5)] * 3

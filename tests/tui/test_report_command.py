@@ -101,8 +101,9 @@ def test_an_exports_form_follows_its_name(tmp_path):
     assert (tmp_path / "out.csv").read_text("utf-8-sig").startswith('"id",')
 
 
-@pytest.mark.skipif("json_schema" not in Request.__struct_fields__, reason="no json_schema")
-@pytest.mark.parametrize(("text", "shown"), [('{"a":1}', '{\n  "a": 1\n}'), ('{"a":', 'not valid JSON\n{"a":')])
+@pytest.mark.parametrize(
+    ("text", "shown"), [('{"a":1}', '{\n  "a": 1\n}'), ('{"a":', 'not valid JSON\n{"a":')]
+)
 def test_print_lays_out_json_and_marks_what_is_not(text, shown, capsys):
     source, session = scripted_session([Request(prompt="a", json_schema={})])
     source.start()

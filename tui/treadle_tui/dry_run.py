@@ -17,7 +17,7 @@ from treadle_tui.text import UNPRINTABLE, counted, visible
 
 def print_prompts(plan: Plan) -> ExitStatus:
     plan.announce()
-    checkpoint = Checkpoint.open(plan.model)
+    checkpoint = Checkpoint.open(plan.model, options=plan.options)
     preparer = Preparer(checkpoint, seed=plan.options.seed, cache_tokens=plan.options.cache_tokens)
     status, lengths = ExitStatus.FINISHED, []
     for position in dict.fromkeys(ticket.position for ticket in plan.tickets):

@@ -5,6 +5,7 @@ import time
 
 import msgspec
 
+from treadle.request import Request
 from treadle.runs.report import ratio
 from treadle_tui import terminal
 from treadle_tui.board import Board
@@ -98,7 +99,7 @@ class Completions(Lines):
         )
         heading = self._out.bold(f"── {visible(job.name)} ── {job.stage}")
         text = job.text
-        if getattr(job.request, "json_schema", None) is not None:
+        if isinstance(job.request, Request) and job.request.json_schema is not None:
             try:
                 text = msgspec.json.format(text)
             except (ValueError, RecursionError):

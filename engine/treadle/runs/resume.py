@@ -11,11 +11,11 @@ from msgspec.structs import asdict, replace
 
 from treadle.events import Provenance, Result
 from treadle.options import Options
-from treadle.request import PROMPT_FIELDS, Request
+from treadle.request import SAMPLING_FIELDS, Request
 from treadle.runs.compare import shared_length
 from treadle.runs.errors import OutputFileError, ResumeError
 from treadle.runs.results import Place, Record, ResultsFile, Span
-from treadle.runs.schedule import Load, Ticket, given_fields, without_defaults
+from treadle.runs.schedule import Load, Ticket, as_json, given_fields
 
 # These change how fast tokens come, but not which. The engine's own account covers the device.
 _FREE_OPTIONS = {"threads", "max_batch", "cache_tokens", "step_tokens", "draft", "device", "gpu_split"}
@@ -27,13 +27,18 @@ DATE_TOKENS = 10
 
 def run_settings(options: Options, defaults: Mapping[str, Any], load: Load) -> dict[str, Any]:
     """What must stay the same for as long as a results file is added to, by the flags' names."""
-    engine = {name: value for name, value in asdict(options).items() if name not in _FREE_OPTIONS}
-    settings = engine | {"system": defaults.get("system"), "burstiness": str(load.burstiness)}
+    settings = asdict(options) | {"system": defaults.get("system"), "burstiness": str(load.burstiness)}
     for name in ("request_rate", "max_concurrency"):
         if any(limits := [getattr(level, name) for level in load.levels]):
             settings[name] = limits if len(set(limits)) > 1 else limits[0]
-    unchanged = asdict(Options()) | {"burstiness": str(Load().burstiness)}
-    return without_defaults(settings, unchanged) | given_fields(Request.from_fields(defaults))
+    # Leaving out defaults lets a version that has more settings resume the files of one that had fewer.
+    usual = asdict(Options()) | {"burstiness": str(Load().burstiness)}
+    given = {
+        name: value
+        for name, value in settings.items()
+        if value != usual.get(name) and name not in _FREE_OPTIONS
+    }
+    return as_json(given) | given_fields(Request.from_fields(defaults))
 
 
 def probe_of(request: Request) -> Request:
@@ -82,22 +87,28 @@ class Ledger:
     def check_engine(self, engine: Provenance) -> None:
         if earlier := self._engine:
             # A model may be moved, and Treadle updated. The probe sees whether that changed anything.
-            before, now = (asdict(replace(each, model="", version="")) for each in (earlier, engine))
+            before, now = (
+                asdict(replace(each, model="", checkpoint="", version="")) for each in (earlier, engine)
+            )
             changes = _changes(before, now, "{}")
-            if earlier.checkpoint != engine.checkpoint and earlier.model != engine.model:
-                changes.insert(0, f"--model was {earlier.model} and is now {engine.model}")
+            if earlier.checkpoint != engine.checkpoint:
+                other_model = f"--model was {earlier.model} and is now {engine.model}"
+                other_files = "the model's weights, configuration, tokenizer or chat template have changed"
+                changes.insert(0, other_files if earlier.model == engine.model else other_model)
             self._refuse(changes)
 
-    def check_probe(self, result: Result) -> None:
-        """Takes the result of `probe_of` the job `self.probe`."""
-        if self.probe is None or result.error:
+    def check_probe(self, job: int, result: Result) -> None:
+        """Takes one of `probes`, and the result of `probe_of` its request."""
+        if result.error:
             return
-        earlier = self.read(self.probe)
-        resolved = msgspec.json.decode(msgspec.json.encode(result.request))
-        names = (earlier.request.keys() & resolved.keys()) - {*_PROBE, *PROMPT_FIELDS}
+        earlier, resolved = self.read(job), as_json(result.request)
+        names = earlier.request.keys() & resolved.keys() & {*SAMPLING_FIELDS}
         before, now = ({name: fields[name] for name in names} for fields in (earlier.request, resolved))
         changes = _changes(before, now, "the model's default {}")
-        if _prompts_differ(earlier, result):
+        if earlier.adapter != result.adapter:
+            changes.append(f"the adapter {resolved.get('lora')} has changed")
+        # Where a prompt is cut depends on the room left for its answer, which is less for the probe.
+        if _prompts_differ(earlier, result) and not resolved.get("truncate_prompt_tokens"):
             changes.append(f"the chat template or tokenizer now gives job {earlier.id} another prompt")
         self._refuse(changes)
 
@@ -107,7 +118,7 @@ class Ledger:
         self._engine: Provenance | None = None
         self.done = 0
         self.strays = 0  # results of jobs that are not in this run
-        self.probe: int | None = None
+        self.probes: dict[str | None, int] = {}  # a finished job for each adapter, and for none
         jobs, to_retry = None, False
         for span, record in self.file.scan():
             jobs = jobs or {ticket.key: job for job, ticket in enumerate(self.tickets, 1)}
@@ -137,7 +148,8 @@ class Ledger:
         # Only a prompt that is text shows the tokenizer, and only one that is not raw the template.
         if record.completed and ticket.turn == 1:
             templated = not (record.request.get("raw") or "token_ids" in record.request)
-            self.probe = job if templated or self.probe is None else self.probe
+            if templated or record.adapter not in self.probes:
+                self.probes[record.adapter] = job
 
     def _record(self, job: int, result: Result, paused: bool) -> Record:
         ticket = self.tickets[job - 1]

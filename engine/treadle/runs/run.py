@@ -51,7 +51,7 @@ class Run:
         self._gaps: Iterator[float] | None = None  # None between levels
         self._flying: dict[int, int] = {}  # the source's numbers -> ours
         self._sent: dict[int, int] = {}  # and back
-        self._trials: dict[int, bool] = {}  # warm-ups and the probe -> whether it is the probe
+        self._trials: dict[int, int | None] = {}  # warm-ups, and probes with the jobs that they repeat
         self._used_cache = False
         self._held: dict[int, bool] = {}  # paused before release -> whether its turn has come
         self._once_paused: set[int] = set()
@@ -161,8 +161,8 @@ class Run:
                 self._unseen.append(event)
                 self._send_trials()
             elif event.job in self._trials:
-                if isinstance(event, Finished) and self._trials.pop(event.job):
-                    self.ledger.check_probe(event.result)
+                if isinstance(event, Finished) and (probed := self._trials.pop(event.job)):
+                    self.ledger.check_probe(probed, event.result)
             elif isinstance(event, Finished):
                 del self._sent[job := self._flying.pop(event.job)]
                 if not (self._stopped and event.result.error):  # those were interrupted, and run again
@@ -177,10 +177,11 @@ class Run:
 
     def _send_trials(self) -> None:
         ledger = self.ledger
-        if ledger.probe and isinstance(request := self.tickets[ledger.probe - 1].numbered(), Request):
-            self._trials[self._source.submit(probe_of(request))] = True
+        for job in ledger.probes.values():
+            if isinstance(request := self.tickets[job - 1].numbered(), Request):
+                self._trials[self._source.submit(probe_of(request))] = job
         for ticket in itertools.islice(itertools.cycle(self.tickets), ledger.load.num_warmups):
-            self._trials[self._source.submit(ticket.numbered())] = False
+            self._trials[self._source.submit(ticket.numbered())] = None
         self._used_cache = bool(self._trials)
 
     def _release(self) -> None:

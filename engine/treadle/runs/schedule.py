@@ -16,7 +16,6 @@ from treadle.request import PROMPT_FIELDS, Request, Unreadable, job_id
 
 MAX_JOBS = 5_000_000
 
-_DEFAULT_FIELDS = msgspec.to_builtins(Request().to_fields())
 _PART_OF_THE_KEY = {"id", "system", "choice", *PROMPT_FIELDS}
 
 
@@ -128,18 +127,17 @@ def schedule(entries: Sequence[Entry], load: Load) -> list[Ticket]:
 
 
 def given_fields(request: Request | Unreadable) -> dict[str, Any]:
-    """The settings that a request's line or the flags gave it, as JSON holds them."""
+    """The settings that a request's line or the flags gave it."""
     if isinstance(request, Unreadable):
         return {}
-    fields = {name: value for name, value in request.to_fields().items() if name not in _PART_OF_THE_KEY}
-    return without_defaults(fields, _DEFAULT_FIELDS)
+    return as_json(
+        {name: value for name, value in request.given_fields().items() if name not in _PART_OF_THE_KEY}
+    )
 
 
-def without_defaults(fields: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """Leaving these out lets a version that has more settings resume the files of one that had fewer."""
-    given = {name: value for name, value in fields.items() if value != defaults.get(name)}
-    plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(given))
-    return {name: value for name, value in plain.items() if value != [] or defaults.get(name)}
+def as_json(fields: dict[str, Any]) -> dict[str, Any]:
+    """As they would be read back from a results file."""
+    return msgspec.json.decode(msgspec.json.encode(fields), type=dict[str, Any])
 
 
 def _content(request: Request | Unreadable) -> str:

@@ -1,17 +1,20 @@
 """The dashboard: its widgets, its keys and its frame clock."""
 
 import asyncio
+import gc
 import time
 from typing import ClassVar
 
 from rich.traceback import Traceback
+from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.content import Content
-from textual.widgets import Footer, Input, Static
+from textual.widgets import Static
 
 from treadle_tui.dashboard.charts import Charts
 from treadle_tui.dashboard.details import Details
+from treadle_tui.dashboard.footer import DETAILS_KEYS, TABLE_KEYS, Footer
 from treadle_tui.dashboard.header import Header
 from treadle_tui.dashboard.help import Help
 from treadle_tui.dashboard.palette import THEME, Palettes
@@ -26,17 +29,7 @@ CPU_SHARE = 0.03
 SHORTEST_FRAME_S = 1 / 8
 LONGEST_FRAME_S = 1 / 3
 FRAME_SMOOTHING = 0.2
-
-
-class FilterBox(Input):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "submit", "keep"),
-        Binding("escape", "app.close_details", "clear"),
-    ]
-
-    def __init__(self) -> None:
-        super().__init__(placeholder="a stage, running, done, or any text; ! negates")
-        self.cursor_blink = False
+TALL_FROM = 40  # lines
 
 
 class Dashboard(App[None]):
@@ -45,19 +38,19 @@ class Dashboard(App[None]):
     AUTO_FOCUS = "JobTable, VerticalScroll"
     ENABLE_COMMAND_PALETTE: ClassVar[bool] = False
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("p", "pause", "pause"),
-        Binding("x", "cancel", "cancel"),
-        Binding("v", "charts", show=False),
-        Binding("escape", "close_details", show=False),
-        Binding("question_mark,f1", "help", "help"),
-        Binding("q", "quit", "quit"),
-        Binding("ctrl+c", "quit", show=False, priority=True),
+        Binding("p", "pause"),
+        Binding("x", "cancel"),
+        Binding("v", "charts"),
+        Binding("escape", "close_details"),
+        Binding("question_mark,f1", "help"),
+        Binding("q", "quit"),
+        Binding("ctrl+c", "quit", priority=True),
     ]
 
     def __init__(self, session: Session, interruption: Interruption, notice: str = ""):
         super().__init__()
         self.HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (130, "-wide")]
-        self.VERTICAL_BREAKPOINTS = [(0, "-short"), (40, "-tall")]
+        self.VERTICAL_BREAKPOINTS = [(0, "-short"), (TALL_FROM, "-tall")]
         self.register_theme(THEME)
         self.theme = THEME.name
         self.animation_level = "none"
@@ -67,9 +60,13 @@ class Dashboard(App[None]):
         palettes = Palettes(THEME)
         self.header = Header(session.board, palettes)
         self.charts = Charts(session.board, palettes)
-        self.filter_box = FilterBox()
         self.table = JobTable(session.board, palettes)
         self.details = Details(session.board, palettes)
+        self.footer = Footer(palettes, lambda: self.table.typed)
+        self.table.typing_changed = self.footer.redraw
+        self._details_open = False
+        self._charts_wanted: bool | None = None  # until their key is pressed, they show if there is room
+        self._arrange(tall=False)
 
     def compose(self) -> ComposeResult:
         yield self.header
@@ -78,11 +75,13 @@ class Dashboard(App[None]):
             yield Static(Content(visible(self._notice)), id="notice")
         yield self.table
         yield self.details
-        yield self.filter_box
-        yield Footer()
+        yield self.footer
 
     def on_mount(self) -> None:
         self.call_after_refresh(self.run_worker, self._run_frames)
+
+    def on_resize(self, event: events.Resize) -> None:
+        self._arrange(event.size.height >= TALL_FROM)
 
     def take_events(self) -> None:
         """Brings the screen up to date with the run."""
@@ -99,30 +98,14 @@ class Dashboard(App[None]):
         self._update_details()
 
     def on_job_table_opened(self) -> None:
-        self.screen.add_class("-details")
-        self._update_details()
-        self.details.output.focus()
+        self._show_details(True)
 
     def action_close_details(self) -> None:
-        if not self.screen.has_class("-details"):
-            self.filter_box.value = ""
-        self.screen.remove_class("-details", "-filtering")
-        self.table.focus()
-
-    def action_filter(self) -> None:
-        self.screen.remove_class("-details")
-        self.screen.add_class("-filtering")
-        self.filter_box.focus()
-
-    def on_input_changed(self, event: Input.Changed) -> None:
-        self.table.filter(event.value)
-
-    def on_input_submitted(self) -> None:
-        self.screen.remove_class("-filtering")
-        self.table.focus()
+        self._show_details(False)
 
     def action_charts(self) -> None:
-        self.screen.toggle_class("-other-charts")
+        self._charts_wanted = not self.charts.display
+        self._arrange(self.size.height >= TALL_FROM)
 
     def action_select(self, rows: int) -> None:
         self.table.action_move(rows)
@@ -139,16 +122,33 @@ class Dashboard(App[None]):
     def action_help(self) -> None:
         self.push_screen(Help())
 
+    def _arrange(self, tall: bool) -> None:
+        """Details take the whole of a short terminal, and the lower part of a tall one."""
+        crowded = self._details_open and not tall
+        self.header.styles.height = 1 if crowded else 7 if tall else 5
+        self.charts.display = not crowded and (tall if self._charts_wanted is None else self._charts_wanted)
+        self.table.display = not crowded
+        self.details.display = self._details_open
+
+    def _show_details(self, shown: bool) -> None:
+        self._details_open = shown
+        self._arrange(self.size.height >= TALL_FROM)
+        self.footer.keys = DETAILS_KEYS if shown else TABLE_KEYS
+        self.footer.redraw()
+        self._update_details()
+        self.screen.set_focus(self.details.output if shown else self.table, scroll_visible=False)
+
     def _target(self) -> Job | None:
         """The unfinished job that a key acts on. One that cannot be seen is only brought into view."""
-        seen = self.screen.has_class("-details") or self.table.reveal()
+        seen = self._details_open or self.table.reveal()
         return self.table.selected if seen and not self.table.selected.result else None
 
     def _update_details(self) -> None:
-        if self.screen.has_class("-details"):
+        if self._details_open:
             self.details.show(self.table.selected)
 
     async def _run_frames(self) -> None:
+        gc.freeze()  # or a collection that walks the widgets delays some key
         frame_s, cpu = SHORTEST_FRAME_S, time.thread_time()
         while self.is_running:
             self.take_events()

@@ -43,13 +43,9 @@ class Canvas(ScrollView, can_focus=False):
             self.vertical_scrollbar.position = self.scroll_y
 
     def set_line_count(self, count: int) -> None:
-        """Lays the screen out again, which repaints all of it, only if the scroll bar comes or goes."""
-        if (count > self.size.height) == self.show_vertical_scrollbar:
-            self.set_reactive(Widget.virtual_size, Size(0, count))
-            if self.show_vertical_scrollbar:
-                self.vertical_scrollbar.window_virtual_size = count
-        else:
-            self.virtual_size = Size(0, count)
+        """Without laying the screen out again, which would repaint all of it."""
+        self.set_reactive(Widget.virtual_size, Size(0, count))
+        self.vertical_scrollbar.window_virtual_size = count
 
     def on_resize(self) -> None:
         self.redraw()

@@ -10,13 +10,12 @@ from rich.style import Style
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
-from textual.content import Content
 
 from treadle.request import Request
 from treadle.runs.schedule import given_fields
 from treadle_tui.board import Board
 from treadle_tui.dashboard.canvas import Canvas
-from treadle_tui.dashboard.drawing import Line, fit, head, wrap
+from treadle_tui.dashboard.drawing import Line, box, head, wrap
 from treadle_tui.dashboard.palette import Palette, Palettes
 from treadle_tui.job import Job
 from treadle_tui.text import counted, draft_outcome, duration, rate
@@ -25,6 +24,7 @@ from treadle_tui.text import counted, draft_outcome, duration, rate
 MAX_SHOWN_CHARACTERS = 200_000
 LABEL_CELLS = 10
 ID_CELLS = 32
+FRAME_CELLS, FRAME_LINES = 4, 2
 
 Paragraph = tuple[str, str, Style]  # a label or "", the text, and its style
 
@@ -33,16 +33,17 @@ class Pane(Canvas, can_focus=True):
     """Wrapped text that scrolls. While text grows its end stays in view, unless it is scrolled up."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("k", "scroll_up", show=False),
-        Binding("j", "scroll_down", show=False),
-        Binding("g", "scroll_home", show=False),
-        Binding("G", "scroll_end", show=False),
-        Binding("left,h", "app.select(-1)", "other job", key_display="←→"),
-        Binding("right,l", "app.select(1)", show=False),
+        Binding("k", "scroll_up"),
+        Binding("j", "scroll_down"),
+        Binding("g", "scroll_home"),
+        Binding("G", "scroll_end"),
+        Binding("left,h", "app.select(-1)"),
+        Binding("right,l", "app.select(1)"),
     ]
 
     def __init__(self, id: str, ink: Palette):
         super().__init__(id=id)
+        self.title = id
         self._ink = ink
         self._growing = self._at_end = False
         self._paragraphs: list[Paragraph] = []
@@ -54,16 +55,22 @@ class Pane(Canvas, can_focus=True):
             self._rewrap()
 
     def rewind(self, growing: bool) -> None:
-        self.scroll_to(y=0, animate=False)
+        self.scroll_target_y = self.scroll_y = 0
         self._growing = self._at_end = growing
+        self.redraw()
 
     def draw(self, width: int, height: int) -> list[Line]:
         top, ink = round(self.scroll_y), self._ink
-        lines = [
-            fit([Segment(label, ink.muted), Segment(text, style)], width, ink)
-            for label, text, style in self._wrapped[top : top + height]
-        ]
-        return lines + [fit([], width, ink)] * (height - len(lines))
+        if width <= FRAME_CELLS or height < FRAME_LINES:
+            return []
+        shown = self._wrapped[top : top + height - FRAME_LINES]
+        lines = [[Segment(label, ink.muted), Segment(text, style)] for label, text, style in shown]
+        lines += [[]] * (height - FRAME_LINES - len(lines))
+        title = [Segment(self.title, ink.brand if self.has_focus else ink.strong)]
+        return box(title, [], lines, width, ink, ink.done if self.has_focus else None)
+
+    def watch_has_focus(self, _has_focus: bool) -> None:
+        self.redraw()  # and not Textual's restyling
 
     def on_resize(self) -> None:
         self._rewrap()
@@ -73,7 +80,7 @@ class Pane(Canvas, can_focus=True):
         super().watch_scroll_y(old_value, new_value)
 
     def _rewrap(self) -> None:
-        width = self.scrollable_content_region.width - 1
+        width = self.scrollable_content_region.width - FRAME_CELLS
         if width <= 0:
             return
         self._wrapped = []
@@ -81,16 +88,16 @@ class Pane(Canvas, can_focus=True):
             indent = LABEL_CELLS if label else 0
             for index, line in enumerate(wrap(_abridged(text), width - indent)):
                 self._wrapped.append((("" if index else label).ljust(indent), line, style))
-        self.set_line_count(len(self._wrapped))
+        self.set_line_count(len(self._wrapped) + FRAME_LINES)
         if self._at_end:
-            self.scroll_to(y=self.max_scroll_y, animate=False, force=True)
+            self.scroll_target_y = self.scroll_y = self.max_scroll_y
         self.redraw()
 
 
 class Details(Container):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape,enter", "app.close_details", "back"),
-        Binding("tab", "app.focus_next", "next pane"),
+        Binding("escape,enter", "app.close_details"),
+        Binding("tab", "app.focus_next"),
     ]
 
     def __init__(self, board: Board, palettes: Palettes):
@@ -101,21 +108,18 @@ class Details(Container):
         self._facts = Pane("facts", self._ink)
         self._prompt = Pane("prompt", self._ink)
         self.output = Pane("output", self._ink)
-        panes = (self._facts, self._prompt, self.output)
-        self._frames = {pane: Container(pane, id=f"{pane.id}-frame", classes="frame") for pane in panes}
-        self._frames[self._prompt].border_title = "prompt"
-        self._frames[self.output].border_title = "output"
+        self._panes = (self._facts, self._prompt, self.output)
 
     def compose(self) -> ComposeResult:
-        yield from self._frames.values()
+        yield from self._panes
 
     def show(self, job: Job) -> None:
         ink = self._ink
         if (job.number, job.request) != self._shown:
             self._shown = job.number, job.request
             name = "" if job.id == str(job.number) else f"  {head(job.id, ID_CELLS).rstrip()}"
-            self._frames[self._facts].border_title = Content(f"job {job.number}{name}")
-            for pane in self._frames:
+            self._facts.title = f"job {job.number}{name}"
+            for pane in self._panes:
                 pane.rewind(growing=pane is self.output and not job.result)
             turns = [(head(role, LABEL_CELLS - 1).rstrip(), text, ink.text) for role, text in job.turns()]
             self._prompt.show(turns)

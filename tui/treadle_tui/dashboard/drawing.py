@@ -90,9 +90,11 @@ def graph(values: Sequence[float], width: int, height: int, style: Style, peak: 
     return rows
 
 
-def box(title: Line, note: Line, body: Sequence[Line], width: int, palette: Palette) -> list[Line]:
+def box(
+    title: Line, note: Line, body: Sequence[Line], width: int, palette: Palette, edge: Style | None = None
+) -> list[Line]:
     """A frame with a title and a note in its top edge. The body gets `width - 4` cells."""
-    edge = palette.faint
+    edge = edge or palette.faint
     if length(title) + length(note) + 9 > width:
         note = []
     corner = [Segment(" ", edge), *note, Segment(" ─╮", edge)] if note else [Segment("╮", edge)]

@@ -23,7 +23,7 @@ KEYS = {
     "q  ctrl+c": "quit; the same command resumes the run",
 }
 TERMS = {
-    "stage": "waiting, prefill, generating, paused, or why the job ended",
+    "stage": "what the job is doing, and then why it ended",
     "prefill": "the prompt's tokens; purple ones came from the cache",
     "draft, drafts": "the share of drafted tokens that were accepted",
     "ttft": "time to the first token, the queue included",

@@ -18,7 +18,6 @@ THEME = Theme(
     background="#15161e",
     surface="#15161e",
     panel="#232637",
-    variables={"footer-key-foreground": "#ff9e64"},
 )
 
 

@@ -1,5 +1,6 @@
 """The table of jobs. Only the rows in view are ever drawn."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 from rich.segment import Segment
@@ -20,7 +21,7 @@ from treadle_tui.text import percent
 
 HEADING_LINES = 1
 FINISHED_ROWS_IN_VIEW = 2  # above the running jobs, while following
-SEARCH_SLICE_S = 0.008
+SEARCH_SLICE_S = 0.005
 QUERY_CELLS = 16
 
 
@@ -28,17 +29,16 @@ class JobTable(Canvas, can_focus=True):
     """While it follows, the view stays on the running jobs. Otherwise it stays on the cursor's job."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up,k", "move(-1)", show=False),
-        Binding("down,j", "move(1)", show=False),
-        Binding("pageup", "page(-1)", show=False),
-        Binding("pagedown", "page(1)", show=False),
-        Binding("home,g", "end(-1)", show=False),
-        Binding("end,G", "end(1)", show=False),
-        Binding("enter", "open", "details"),
-        Binding("slash", "app.filter", "filter"),
-        Binding("s", "sort", "sort"),
-        Binding("r", "reverse", show=False),
-        Binding("f,F", "follow", "follow"),
+        Binding("up,k", "move(-1)"),
+        Binding("down,j", "move(1)"),
+        Binding("pageup", "page(-1)"),
+        Binding("pagedown", "page(1)"),
+        Binding("home,g", "end(-1)"),
+        Binding("end,G", "end(1)"),
+        Binding("enter", "open"),
+        Binding("s", "sort"),
+        Binding("r", "reverse"),
+        Binding("f,F", "follow"),
     ]
 
     class Selected(Message):
@@ -50,6 +50,8 @@ class JobTable(Canvas, can_focus=True):
     def __init__(self, board: Board, palettes: Palettes):
         super().__init__()
         self.following = True
+        self.typed: str | None = None  # the filter, while keys go to it
+        self.typing_changed: Callable[[], None] = lambda: None
         self.listing = Listing(board)
         self._board = board
         self._palettes = palettes
@@ -76,13 +78,6 @@ class JobTable(Canvas, can_focus=True):
         if not (self._chosen or self._in_view):
             self._place_cursor(listing.running_at() if self.following else self._top)
         self.redraw()
-
-    def filter(self, query: str) -> None:
-        self.listing.filter(query)
-        self.listing.search(SEARCH_SLICE_S)
-        self.update()
-        if self.listing.searched < 1:
-            self._searcher.resume()
 
     def reveal(self) -> bool:
         """Returns whether the cursor was in view. If it was not, it is now."""
@@ -125,12 +120,40 @@ class JobTable(Canvas, can_focus=True):
             self._place_cursor(min(max(index, self._top), self._top + self._page - 1))
         super().watch_scroll_y(old_value, new_value)
 
+    def watch_has_focus(self, _has_focus: bool) -> None:
+        """No style depends on it, so Textual's restyling is skipped."""
+
     def on_mount(self) -> None:
         # Half of the time is left for keys, and for the engine's share of the interpreter.
         self._searcher = self.set_interval(2 * SEARCH_SLICE_S, self._search, pause=True)
 
     def on_resize(self) -> None:
         self.update()
+
+    def on_key(self, event: events.Key) -> None:
+        """Not by a binding, which would act only after the keys typed behind it had gone elsewhere."""
+        if self.typed is None and event.key == "slash":
+            self.typed = self.listing.query
+        elif event.key == "escape" and (self.typed is not None or self.listing.query):
+            self._type("")
+            self.typed = None
+        elif self.typed is None:
+            return
+        elif event.key == "enter":
+            self.typed = None
+        elif event.key in {"backspace", "ctrl+u"}:
+            self._type(self.typed[:-1] if event.key == "backspace" else "")
+        elif event.is_printable:
+            self._type(f"{self.typed}{event.character}")
+        else:
+            return
+        event.stop()
+        self.typing_changed()
+
+    def on_paste(self, event: events.Paste) -> None:
+        if self.typed is not None:
+            self._type(self.typed + event.text)
+            self.typing_changed()
 
     def on_click(self, event: events.Click) -> None:
         index = self._top + event.y - HEADING_LINES
@@ -154,7 +177,7 @@ class JobTable(Canvas, can_focus=True):
     def action_open(self) -> None:
         self.reveal()
         if self.listing:
-            self.following, self._chosen = False, True
+            self.following, self._chosen, self.typed = False, True, None
             self.post_message(self.Opened())
 
     def action_follow(self) -> None:
@@ -195,6 +218,14 @@ class JobTable(Canvas, can_focus=True):
             place = f"{listing.index(self._cursor) + 1:,} of " if self._cursor in listing else ""
             status.append(Segment(f" {place}{len(listing):,} ", ink.muted))
         return status
+
+    def _type(self, query: str) -> None:
+        self.typed = query
+        self.listing.filter(query)
+        self.listing.search(SEARCH_SLICE_S)
+        self.update()
+        if self.listing.searched < 1:
+            self._searcher.resume()
 
     def _search(self) -> None:
         self.listing.search(SEARCH_SLICE_S)

@@ -22,9 +22,13 @@ PROMPT_COLUMNS = frozenset(
     {*PROMPT_FIELDS, *_CHAT_COLUMNS, "turns", "instruction", *_PLAIN_COLUMNS[0], *_PLAIN_COLUMNS[1]}
 )
 _KNOWN = FIELDS | PROMPT_COLUMNS | {*ID_COLUMNS, "body", "url", "context"}
-_SPEAKERS = {"human": "user", "observation": "tool", "function_response": "tool"} | dict.fromkeys(
-    ("gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"
-)
+_ROLES = {
+    "system": ("system",),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"),
+    "tool": ("tool", "observation", "function_response"),
+}
+_SPEAKERS = {speaker: role for role, speakers in _ROLES.items() for speaker in speakers}
 _OPENAI_NAMES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"}
 
 
@@ -80,8 +84,7 @@ def _take_prompt(rest: Fields, field: str | None) -> tuple[str, Fields]:
     if field:
         if field not in rest:
             raise RequestError(f"there is no `{field}`; the record has {_listed(rest)}")
-        prompt = _take_column(rest, field)
-        return f"the field `{field}`", prompt | (_take_controls(rest) if field in PROMPT_FIELDS else {})
+        return f"the field `{field}`", _take_column(rest, field)
     if isinstance(rest.get("body"), dict):
         return "OpenAI Batch", _take_batch_line(rest)
     if "prompt" in rest and "entry_point" in rest:
@@ -142,8 +145,11 @@ def _chat(turns: list[Fields]) -> list[Fields]:
     messages = []
     for turn in turns:
         if "from" in turn and "role" not in turn:
-            speaker = str(turn["from"]).lower()
-            turn = {"role": _SPEAKERS.get(speaker, speaker), "content": turn.get("value")}
+            if (speaker := str(turn["from"]).strip().lower()) not in _SPEAKERS:
+                raise RequestError(f"a turn is `from` {turn['from']!r}; expected human, gpt or system")
+            turn = {"role": _SPEAKERS[speaker], "content": turn.get("value")}
+        elif isinstance(role := turn.get("role"), str):
+            turn = turn | {"role": _SPEAKERS.get(role.strip().lower(), role)}
         messages.append(turn)
     # Data sets close a conversation with the reference answer, which the model must not see.
     while len(messages) > 1 and messages[-1].get("role") == "assistant":

@@ -21,8 +21,9 @@ PARQUET_BATCH_ROWS = 256
 DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # no delimiter, so that commas in the only column need no quotes
 _HEADER_CHARACTERS = 100_000
-_TEXT_FIELDS = {"id", "prompt", "system", "negative_prompt", "regex", "grammar"}
+_TEXT_FIELDS = {"id", "prompt", "system", "negative_prompt", "regex", "grammar", "lora"}
 _MAY_HOLD_JSON = (FIELDS | {"turns", "conversations", "conversation"}) - _TEXT_FIELDS
+_THOUSANDS_POINT = re.compile(r"\d{1,3}\.\d{3}")
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,\d\d?)")
 
 
@@ -98,7 +99,13 @@ def _row(line: int, header: Header, names: list[str], cells: list[str]) -> Row:
             f"A cell that holds {header.delimiter!r} needs quotes",
         )
     columns = itertools.zip_longest(names[:named], header.names[:named], cells[:named], fillvalue="")
-    return Row(line, {name: _value(name, cell) for name, written, cell in columns if written or cell})
+    record = {name: _value(name, cell) for name, written, cell in columns if written or cell}
+    for name in record.keys() & FIELDS:
+        if name.endswith("_tokens") and _THOUSANDS_POINT.fullmatch(str(record[name])):
+            return Row(
+                line, error=f"`{name}` is {record[name]}, which may mean thousands. Write only its digits"
+            )
+    return Row(line, record)
 
 
 def _value(column: str, cell: str) -> Any:
