@@ -149,7 +149,8 @@ def test_an_inspection_says_how_each_token_came(engine):
 
 
 def test_drafts_held_text_and_rewinds_are_told(engine):
-    job = engine.submit(replace(REQUESTS[0], banned_strings="aba", stop="cccccc"))
+    sampling = replace(LETTERS, temperature=50, top_p=1)
+    job = engine.submit(replace(REQUESTS[0], banned_strings="aba", stop="cccccc", sampling=sampling))
     events = drain(engine)
     [result] = results_of(events)
     drafts = [event for event in events if isinstance(event, Drafted)]
