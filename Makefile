@@ -4,7 +4,10 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE_SOURCES := CMakeLists.txt $(shell find ext prompts -type f)
 
-.PHONY: run test test-slow lint bench install
+.PHONY: run test test-slow lint bench install cuda gpu-check gpu-wheels
+
+# These are about the CPU, which `auto` would pass over for a GPU.
+test test-slow bench: export CUDA_VISIBLE_DEVICES :=
 
 run: install
 	$(BIN)/treadle $(ARGS)
@@ -23,6 +26,18 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu_check wheels $(ARGS)
+
+# Compiles every kernel for every architecture, which needs nvcc and no GPU. It installs nothing.
+cuda: .venv/tools
+	TREADLE_CUDA=ON $(BIN)/cmake -G Ninja -S . -B build/cuda -DCMAKE_BUILD_TYPE=Release \
+		-DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
+	$(BIN)/cmake --build build/cuda --target _cuda
 
 install: .venv/built
 

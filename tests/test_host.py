@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from treadle import OptionError, _cpu
+from treadle import Engine, OptionError, _cpu
 from treadle.backends import host
 
 
@@ -59,3 +59,14 @@ def test_doctor_checks_every_instruction_set():
     assert {line.split()[0] for line in done.stdout.splitlines() if line.endswith(" ok")} == set(
         _cpu.instruction_sets()
     )
+
+
+def test_the_default_cache_takes_what_the_weights_leave(tiny_model, monkeypatch):
+    weights, page = 2 * 49152 * 64 * 2, 2 * 2 * 64 * (32 * 4 + 12)  # the embedding and the head, roughly
+    monkeypatch.setattr(host, "usable_memory", lambda: weights + 2 * 10**6)
+    assert 0.5e6 < Engine(tiny_model, device="cpu").ready.pages * page < 2e6
+    with pytest.raises(OptionError, match=r"do not fit in .* --cache-tokens"):
+        Engine(tiny_model, device="cpu", cache_tokens=4000)
+    monkeypatch.setattr(host, "usable_memory", lambda: weights - 10**6)
+    with pytest.raises(OptionError, match=r"do not fit in .* --weights"):
+        Engine(tiny_model, device="cpu")

@@ -26,7 +26,8 @@ def git_url(_):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_copy_runs_the_bundled_prompts(source, tmp_path, tiny_model):
+def test_an_installed_copy_runs_the_bundled_prompts(source, tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setenv("TREADLE_CUDA", "OFF")  # tests/cuda builds that module
     target = tmp_path / "installed"
     subprocess.run([*PIP, "install", "--no-deps", "--target", target, source(tmp_path)], check=True)
     # Without the site module the editable install is out of reach, while the dependencies are not.

@@ -1,5 +1,6 @@
 """The packed form, and its cache on disk."""
 
+import os
 from array import array
 
 import numpy as np
@@ -83,3 +84,21 @@ def test_a_damaged_cache_is_made_again(tiny_model, quantisations, damage):
 def test_a_cache_that_cannot_be_written_does_not_stop_the_run(tiny_model, quantisations, tmp_path):
     (tmp_path / "cache").write_text("a file, not a folder")
     assert np.isfinite(Engine(tiny_model, weights="q8").logits([5])).all()
+
+
+def test_the_cache_keeps_the_files_that_were_used_last(tiny_model, quantisations, monkeypatch):
+    Engine(tiny_model, weights="q8")
+    folder = weights_module.cache_folder()
+    [used] = folder.iterdir()
+    stale, abandoned = folder / f"{'0' * 32}-q4-{'0' * 16}", folder / f"{weights_module.DRAFT_PREFIX}x"
+    foreign = folder / "notes.txt"
+    stale.write_bytes(used.read_bytes())
+    foreign.write_bytes(used.read_bytes())
+    abandoned.mkdir()
+    for age, path in enumerate([stale, used, abandoned, foreign]):
+        os.utime(path, (1000 - age, 1000 - age))
+    monkeypatch.setattr(weights_module, "FOLDER_LIMIT_BYTES", 2.5 * used.stat().st_size)
+    Engine(tiny_model, weights="q8")
+    Engine(tiny_model, weights="q4")
+    assert len(set(folder.iterdir()) - {used, foreign}) == 1
+    assert [path.exists() for path in (used, foreign, stale, abandoned)] == [True, True, False, False]

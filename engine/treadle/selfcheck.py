@@ -5,6 +5,7 @@ import tempfile
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -16,9 +17,11 @@ from treadle import _cpu
 from treadle.backends import host
 from treadle.backends.batch import PAGE_TOKENS, Backend, Floats, Span
 from treadle.backends.cpu import CpuBackend
-from treadle.checkpoint import Checkpoint
+from treadle.backends.cuda import detection
+from treadle.backends.program import Program
+from treadle.checkpoint import Checkpoint, Tensors
 from treadle.models import build_program
-from treadle.options import CacheFormat, WeightFormat
+from treadle.options import CacheFormat, Options, WeightFormat
 
 # Each pair of formats, with the most KL that its rounding explains on this model.
 FORMATS: dict[tuple[WeightFormat, CacheFormat], float] = {
@@ -27,9 +30,21 @@ FORMATS: dict[tuple[WeightFormat, CacheFormat], float] = {
     ("q8", "q6"): 4e-2,
     ("q4", "q4"): 2e-1,
 }
-VOCABULARY, WIDTH, INNER, HEADS, KV_HEADS, LAYERS = 500, 192, 320, 3, 1, 2
-PAGES = 3
+# A GPU rounds what it multiplies to bfloat16.
+BFLOAT16_KL = 3e-4
+VOCABULARY, PAGES = 500, 3
 TOKENS = PAGES * PAGE_TOKENS - 9
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": VOCABULARY,
+    "hidden_size": 192,
+    "intermediate_size": 320,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": PAGES * PAGE_TOKENS,
+    "tie_word_embeddings": True,
+}
 
 
 class Check(Struct, frozen=True):
@@ -37,11 +52,12 @@ class Check(Struct, frozen=True):
     weights: WeightFormat
     kv: CacheFormat
     divergence: float  # mean KL from the reference executor
+    limit: float
     replays: bool  # whether rows computed singly are bit-equal to rows computed together
 
     @property
     def passed(self) -> bool:
-        return self.replays and self.divergence <= FORMATS[self.weights, self.kv]
+        return self.replays and self.divergence <= self.limit
 
 
 def mean_divergence(truth: Floats, other: Floats) -> float:
@@ -67,21 +83,45 @@ def check_kernels() -> Iterator[Check]:
         program = build_program(checkpoint, tensors)
         reference = ReferenceBackend(program, tensors, pages=PAGES, threads=1, on_loading=lambda _: None)
         truth = _logits(reference, tokens, TOKENS)
-        for instruction_set in _cpu.instruction_sets():
-            for weights, kv in FORMATS:
-                backend = CpuBackend(
-                    program,
-                    tensors,
-                    pages=PAGES,
-                    threads=host.usable_threads(),
-                    on_loading=lambda _: None,
-                    weights=weights,
-                    kv=kv,
-                    instruction_set=instruction_set,
-                )
-                together = _logits(backend, tokens, TOKENS)
-                replays = np.array_equal(together, _logits(backend, tokens, 1))
-                yield Check(instruction_set, weights, kv, mean_divergence(truth, together), replays)
+        for backend, weights, kv in _backends(program, tensors):
+            together = _logits(backend, tokens, TOKENS)
+            replays = np.array_equal(together, _logits(backend, tokens, 1))
+            limit = FORMATS[weights, kv] + BFLOAT16_KL * (backend.name == "cuda")
+            yield Check(
+                backend.instruction_set, weights, kv, mean_divergence(truth, together), limit, replays
+            )
+
+
+def _backends(program: Program, tensors: Tensors) -> Iterator[tuple[Backend, WeightFormat, CacheFormat]]:
+    threads = host.usable_threads()
+    for instruction_set in _cpu.instruction_sets():
+        for weights, kv in FORMATS:
+            backend = CpuBackend(
+                program,
+                tensors,
+                pages=PAGES,
+                threads=threads,
+                on_loading=lambda _: None,
+                weights=weights,
+                kv=kv,
+                instruction_set=instruction_set,
+            )
+            yield backend, weights, kv
+    if not detection.obstacle():
+        from treadle.backends.cuda.backend import CudaBackend
+
+        for weights, kv in FORMATS:
+            options = Options(weights=weights, kv=kv)
+            gpu = CudaBackend(
+                program,
+                tensors,
+                options,
+                pages=PAGES,
+                threads=threads,
+                on_loading=lambda _: None,
+                warm_up=False,
+            )
+            yield gpu, weights, kv
 
 
 def _logits(backend: Backend, tokens: "array[int]", rows: int) -> Floats:
@@ -90,37 +130,39 @@ def _logits(backend: Backend, tokens: "array[int]", rows: int) -> Floats:
     return np.concatenate([backend.logits([span]) for span in spans])
 
 
+def llama_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """The tensors of a checkpoint with this config.json."""
+    width, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    head_width = config.get("head_dim", width // heads)
+    queries, keys = heads * head_width, config["num_key_value_heads"] * head_width
+    in_layer = {
+        "input_layernorm": (width,),
+        "self_attn.q_proj": (queries, width),
+        "self_attn.k_proj": (keys, width),
+        "self_attn.v_proj": (keys, width),
+        "self_attn.o_proj": (width, queries),
+        "post_attention_layernorm": (width,),
+        "mlp.gate_proj": (inner, width),
+        "mlp.up_proj": (inner, width),
+        "mlp.down_proj": (width, inner),
+    }
+    table = config["vocab_size"], width
+    shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": table, "model.norm.weight": (width,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = table
+    for layer in range(config["num_hidden_layers"]):
+        for name, shape in in_layer.items():
+            shapes[f"model.layers.{layer}.{name}.weight"] = shape
+            if len(shape) == 2 and config.get("mlp_bias" if "mlp" in name else "attention_bias"):
+                shapes[f"model.layers.{layer}.{name}.bias"] = shape[:1]
+    return shapes
+
+
 def _write_model(folder: Path, random: np.random.Generator) -> None:
-    kv_width = WIDTH // HEADS * KV_HEADS
-    shapes: dict[str, tuple[int, ...]] = {"embed_tokens": (VOCABULARY, WIDTH), "norm": (WIDTH,)}
-    for layer in range(LAYERS):
-        in_layer = {
-            "input_layernorm": (WIDTH,),
-            "self_attn.q_proj": (WIDTH, WIDTH),
-            "self_attn.k_proj": (kv_width, WIDTH),
-            "self_attn.v_proj": (kv_width, WIDTH),
-            "self_attn.o_proj": (WIDTH, WIDTH),
-            "post_attention_layernorm": (WIDTH,),
-            "mlp.gate_proj": (INNER, WIDTH),
-            "mlp.up_proj": (INNER, WIDTH),
-            "mlp.down_proj": (WIDTH, INNER),
-        }
-        shapes |= {f"layers.{layer}.{name}": shape for name, shape in in_layer.items()}
     weights = {
-        f"model.{name}.weight": random.normal(len(shape) == 1, shape[-1] ** -0.5, shape).astype(np.float32)
-        for name, shape in shapes.items()
+        name: random.normal(len(shape) == 1, shape[-1] ** -0.5, shape).astype(np.float32)
+        for name, shape in llama_shapes(CONFIG).items()
     }
     save_file(weights, folder / "model.safetensors")
-    config = {
-        "model_type": "llama",
-        "vocab_size": VOCABULARY,
-        "hidden_size": WIDTH,
-        "intermediate_size": INNER,
-        "num_hidden_layers": LAYERS,
-        "num_attention_heads": HEADS,
-        "num_key_value_heads": KV_HEADS,
-        "max_position_embeddings": PAGES * PAGE_TOKENS,
-        "tie_word_embeddings": True,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(CONFIG))
     tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(folder / "tokenizer.json"))

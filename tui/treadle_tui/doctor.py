@@ -7,6 +7,7 @@ from pathlib import Path
 
 from treadle import TreadleError, _cpu
 from treadle.backends import host
+from treadle.backends.cuda import detection
 from treadle.backends.weights import cache_folder
 from treadle.selfcheck import check_kernels
 from treadle_tui.text import visible
@@ -16,11 +17,14 @@ HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 def run() -> int:
     try:
-        facts = _facts()
+        return _examine()
     except TreadleError as error:
         print(f"treadle: {visible(str(error))}", file=sys.stderr)
         return 2
-    for name, value in facts.items():
+
+
+def _examine() -> int:
+    for name, value in _facts().items():
         print(f"{name:18}{visible(value)}")
     print(f"\n{'kernels':10}{'weights':9}{'kv':5}{'KL from reference':19}replay", flush=True)
     passed = True
@@ -44,5 +48,21 @@ def _facts() -> dict[str, str]:
         "threads": str(host.usable_threads()),
         "memory": f"{host.usable_memory() / 1e9:.1f} GB",
         "huge pages": "available" if has_huge_pages else "not available",
+        **_gpus(),
         "quantised weights": f"{cached / 1e6:,.0f} MB in {cache_folder()}",
     }
+
+
+def _gpus() -> dict[str, str]:
+    if obstacle := detection.obstacle():
+        return {"GPU": f"none in use: {obstacle}"}
+    from treadle.backends.cuda import card
+
+    facts = {}
+    for each in card.cards():
+        state = "cannot run the kernels"
+        if detection.runs_kernels(each.index):
+            free, total = each.memory()
+            state = f"{free / 1e9:.1f} of {total / 1e9:.1f} GB free"
+        facts[f"GPU {each.index}"] = f"{each.name} ({each.instruction_set}), {state}"
+    return facts

@@ -35,11 +35,13 @@ def usable_memory(root: Path = Path("/")) -> int:
     return min(limits)
 
 
-def require_memory(*, weights: int, cache: int) -> None:
-    if weights + cache > (memory := usable_memory()):
+def require_memory(*, weights: int, cache: int, memory: int | None = None) -> None:
+    memory = usable_memory() if memory is None else memory
+    if weights + cache > memory:
         raise OptionError(
             f"the weights ({weights / 1e9:.1f} GB) and the cache ({cache / 1e9:.1f} GB) "
-            f"do not fit in {memory / 1e9:.1f} GB of memory"
+            f"do not fit in {memory / 1e9:.1f} GB of memory; "
+            + ("ask for fewer --cache-tokens" if weights < memory else "try narrower --weights")
         )
 
 

@@ -1,6 +1,6 @@
 """The Program in plain float32 PyTorch: what each op means, and the check on the native kernels."""
 
-import math
+from collections.abc import Callable
 from typing import assert_never, cast
 
 import numpy as np
@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from treadle import _cpu
-from treadle.backends import host
 from treadle.backends.batch import PAGE_TOKENS, Floats, Span
 from treadle.backends.program import (
     LOGITS,
@@ -47,27 +46,34 @@ class ReferenceBackend:
     instruction_set = "torch"
 
     def __init__(
-        self, program: Program, tensors: Tensors, *, pages: int, threads: int, on_loading: OnLoading
+        self,
+        program: Program,
+        tensors: Tensors,
+        *,
+        pages: int,
+        threads: int,
+        on_loading: OnLoading,
+        device: str = "cpu",
     ):
         torch.set_num_threads(threads)
+        self._device = torch.device(device)
         self._ops = program.ops
         attention = self._attention = program.attention
-        self._frequencies = torch.tensor(attention.frequencies, dtype=torch.float32)
+        self._frequencies = torch.tensor(attention.frequencies, dtype=torch.float32, device=device)
         shape = pages * PAGE_TOKENS, attention.kv_heads, attention.head_width
-        names = _tensor_names(program)
-        host.require_memory(
-            weights=4 * sum(math.prod(tensors.shapes[name]) for name in names),
-            cache=4 * 2 * attention.layers * math.prod(shape),
-        )
-        self._weights = _load(names, tensors, on_loading)
+        self._weights = _load(_tensor_names(program), tensors, on_loading, self._device)
         # Left unwritten, so that the system supplies memory only as pages come into use.
-        self._keys = [torch.empty(shape, dtype=torch.float32) for _ in range(attention.layers)]
+        self._keys = [torch.empty(shape, dtype=torch.float32, device=device) for _ in range(attention.layers)]
         self._values = [torch.empty_like(keys) for keys in self._keys]
 
     def sample(self, spans: list[Span]) -> tuple[list[int], list[float]]:
         return _cpu.sample(self.logits(spans), spans)
 
     def logits(self, spans: list[Span]) -> Floats:
+        with self._device:
+            return self._run(spans).contiguous().cpu().numpy()
+
+    def _run(self, spans: list[Span]) -> Tensor:
         batch: list[_Rows] = []
         for span in spans:
             batch.append(_Rows(span, batch[-1].in_batch.stop if batch else 0))
@@ -93,17 +99,23 @@ class ReferenceBackend:
                         rows.in_batch = slice(first, first := first + len(rows.outputs))
                 case _:
                     assert_never(op)
-        return buffers[LOGITS].contiguous().numpy()
+        return buffers[LOGITS]
 
     def copy_page(self, source: int, target: int) -> None:
         for cache in (*self._keys, *self._values):
             pages = cache.view(-1, PAGE_TOKENS, *cache.shape[1:])
             pages[target] = pages[source]
 
+    def save_page(self, page: int) -> Callable[[], None]:
+        slots = slice(page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS)
+        return saved([cache[slots] for cache in (*self._keys, *self._values)])
+
     def bind(self, adapter: Adapter) -> Updates:
-        return {
-            name: (torch.tensor(each.down), torch.tensor(each.up)) for name, each in adapter.updates.items()
-        }
+        with self._device:
+            return {
+                name: (torch.tensor(each.down), torch.tensor(each.up))
+                for name, each in adapter.updates.items()
+            }
 
     def gpus(self) -> tuple[()]:
         return ()
@@ -147,6 +159,17 @@ class ReferenceBackend:
         return heads.tensor_split([attention.heads, attention.heads + attention.kv_heads], dim=1)
 
 
+def saved(views: list[Tensor]) -> Callable[[], None]:
+    """Copies the views to the host, and returns the function that puts their content back."""
+    copies = [view.to("cpu", copy=True) for view in views]
+
+    def restore() -> None:
+        for view, copy in zip(views, copies, strict=True):
+            view.copy_(copy)
+
+    return restore
+
+
 def _rotated(heads: Tensor, angles: Tensor) -> Tensor:
     first, second = heads.chunk(2, dim=-1)
     cos, sin = angles.cos(), angles.sin()
@@ -163,11 +186,13 @@ def _tensor_names(program: Program) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _load(names: list[str], tensors: Tensors, on_loading: OnLoading) -> dict[str, Tensor]:
+def _load(
+    names: list[str], tensors: Tensors, on_loading: OnLoading, device: torch.device
+) -> dict[str, Tensor]:
     weights = {}
     done, total = 0, sum(map(tensors.nbytes, names))
     for name in names:
-        weights[name] = torch.from_numpy(tensors.read(name).astype(np.float32, copy=False))
+        weights[name] = torch.from_numpy(tensors.read(name).astype(np.float32, copy=False)).to(device)
         done += tensors.nbytes(name)
         on_loading(Loading("load", done, total))
     return weights

@@ -3,7 +3,10 @@
 import contextlib
 import mmap
 import os
+import re
+import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +29,11 @@ from treadle.options import WeightFormat
 LAYOUT_VERSION = 1
 # Few enough that the float32 copy stays in the processor's cache.
 WEIGHTS_AT_ONCE = 1 << 19
+FOLDER_LIMIT_BYTES = 20 * 10**9
+# Only these are pruned, since TREADLE_CACHE may name a folder that holds other things.
+SAVED_NAME, DRAFT_PREFIX = re.compile(r"[0-9a-f]{32}-\w+-[0-9a-f]{16}"), ".treadle-draft-"
+# A draft this old was left by a process that was killed while it saved.
+ABANDONED_AFTER_S = 3600
 
 
 class Placed(Struct, frozen=True):
@@ -34,23 +42,31 @@ class Placed(Struct, frozen=True):
     where: slice
 
 
+def choose_formats(program: Program, weights: WeightFormat) -> dict[Linear, Format]:
+    # The head and the queries, keys and values are a small part of the weights but most of the error.
+    sensitive = {LOGITS} | {op.source for op in program.ops if isinstance(op, Attend)}
+    return {
+        op: Format.choose(weights, program.buffers[op.source], sensitive=op.target in sensitive)
+        for op in program.ops
+        if isinstance(op, Linear)
+    }
+
+
+def not_finite(op: Linear) -> CheckpointError:
+    return CheckpointError(f"{' or '.join(op.weights)} has values that are not finite")
+
+
 class PackedWeights:
     def __init__(self, program: Program, tensors: Tensors, weights: WeightFormat):
         self._tensors = tensors
         self._weights = weights
         self.placed: dict[Linear, Placed] = {}
         self.nbytes = 0
-        # The head and the queries, keys and values are a small part of the weights but most of the error.
-        sensitive = {LOGITS} | {op.source for op in program.ops if isinstance(op, Attend)}
-        for op in program.ops:
-            if isinstance(op, Linear):
-                inputs, outputs = program.buffers[op.source], program.buffers[op.target]
-                form = Format.choose(weights, inputs, sensitive=op.target in sensitive)
-                matrix = form.matrix(
-                    2 * round_up(outputs, PANEL_COLUMNS // 2) if op.gated else outputs, inputs
-                )
-                self.placed[op] = Placed(form, matrix, slice(self.nbytes, self.nbytes + matrix.nbytes))
-                self.nbytes += matrix.nbytes
+        for op, form in choose_formats(program, weights).items():
+            inputs, outputs = program.buffers[op.source], program.buffers[op.target]
+            matrix = form.matrix(2 * round_up(outputs, PANEL_COLUMNS // 2) if op.gated else outputs, inputs)
+            self.placed[op] = Placed(form, matrix, slice(self.nbytes, self.nbytes + matrix.nbytes))
+            self.nbytes += matrix.nbytes
 
     def load(
         self, processor: _cpu.Processor, instruction_set: str, on_loading: OnLoading
@@ -59,6 +75,8 @@ class PackedWeights:
             return self._pack(processor, on_loading)
         path = self._cache_path(instruction_set)
         if (saved := _open_saved(path, self.nbytes)) is not None:
+            with contextlib.suppress(OSError):
+                os.utime(path)  # so that it is the last to be pruned
             on_loading(Loading("load", self.nbytes, self.nbytes))
             return saved
         packed = self._pack(processor, on_loading)
@@ -85,7 +103,7 @@ class PackedWeights:
             for first in range(0, len(weights), stride):
                 quantised = quantise(processor, weights[first : first + stride], placed.format)
                 if not np.isfinite(quantised.scales).all():
-                    raise CheckpointError(f"{' or '.join(op.weights)} has values that are not finite")
+                    raise not_finite(op)
                 pack(quantised, outputs[first : first + stride])
                 done += outputs[first : first + stride].nbytes
                 on_loading(Loading("load", done, self.nbytes))
@@ -108,9 +126,20 @@ def _open_saved(path: Path, size: int) -> NDArray[np.uint8] | None:
 def _save(packed: NDArray[np.uint8], path: Path) -> None:
     """Replaces the file in one move, since another process may have it mapped."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+    _prune(path.parent, FOLDER_LIMIT_BYTES - packed.nbytes)
+    with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=path.parent) as folder:
         draft = Path(folder) / path.name
         with draft.open("wb") as file:
             file.write(packed.data)
             file.write(xxhash.xxh3_128_digest(packed.data))
         draft.replace(path)
+
+
+def _prune(folder: Path, room: int) -> None:
+    """Keeps the files that were used last. A process that has one of the others mapped is not disturbed."""
+    entries = [(path, path.lstat()) for path in folder.iterdir()]
+    for path, status in sorted(entries, key=lambda entry: -entry[1].st_mtime_ns):
+        if path.name.startswith(DRAFT_PREFIX) and time.time() - status.st_mtime > ABANDONED_AFTER_S:
+            shutil.rmtree(path, ignore_errors=True)
+        elif SAVED_NAME.fullmatch(path.name) and (room := room - status.st_size) < 0:
+            path.unlink(missing_ok=True)

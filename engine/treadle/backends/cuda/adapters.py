@@ -1,0 +1,54 @@
+"""A LoRA adapter as the kernels take it: on each GPU, a table with an entry for every op."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle._cuda import MAX_RANK
+from treadle.backends.cuda.holdings import Holdings
+from treadle.backends.cuda.matrices import padded, stacked
+from treadle.backends.program import Linear, Program
+from treadle.checkpoint import Tensors
+from treadle.checkpoint.adapter import Adapter
+from treadle.errors import CheckpointError
+
+
+class BoundAdapter:
+    def __init__(
+        self, adapter: Adapter, program: Program, tensors: Tensors, parts: list[tuple[Holdings, range]]
+    ):
+        self.ops: set[Linear] = set()
+        self.tables: list[int] = []  # addresses
+        self._held: list[Tensor] = []
+        for holdings, ops in parts:
+            entries = [(0, 0, 0)] * len(program.ops)  # each a LowRank of ext/cuda/kernels.h
+            for index in ops:
+                op = program.ops[index]
+                if isinstance(op, Linear) and adapter.updates.keys() & op.weights:
+                    (down, up), shape = _joined(adapter, op, tensors), holdings.shapes[op]
+                    entries[index] = (
+                        self._upload(holdings, padded(down, len(down), shape.inputs)),
+                        self._upload(holdings, padded(up, len(up), shape.outputs)),
+                        len(down),
+                    )
+                    self.ops.add(op)
+            self.tables.append(self._upload(holdings, torch.tensor(entries, dtype=torch.int64)))
+            holdings.card.synchronise()  # the next step may use another stream
+
+    def _upload(self, holdings: Holdings, tensor: Tensor) -> int:
+        self._held.append(holdings.card.upload(tensor))
+        return self._held[-1].data_ptr()
+
+
+def _joined(adapter: Adapter, op: Linear, tensors: Tensors) -> tuple[Tensor, Tensor]:
+    """One update for all of a product's weights: [rank, inputs], and [rank, outputs]."""
+    down = np.concatenate([adapter.updates[name].down for name in op.weights if name in adapter.updates])
+    if len(down) > MAX_RANK:
+        raise CheckpointError(f"the ranks for {' and '.join(op.weights)} add up to more than {MAX_RANK}")
+    ups, first = [], 0
+    for name in op.weights:
+        ups.append(np.zeros((tensors.shapes[name][0], len(down)), np.float32))
+        if update := adapter.updates.get(name):
+            ups[-1][:, first : first + len(update.down)] = update.up
+            first += len(update.down)
+    return torch.from_numpy(down), torch.from_numpy(stacked(ups, gated=op.gated)).T

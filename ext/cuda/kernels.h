@@ -1,0 +1,197 @@
+// What the kernels take, and how each is launched.
+//
+// Every kernel computes a row from that row alone, in an order that no batch or tile shape changes. Counts
+// and positions are read from the `Step` on the device, so one captured graph serves a whole bucket.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace treadle::gpu {
+
+using Bf16 = uint16_t;
+
+constexpr int kLanes = 32;
+constexpr int kPanel = 16;  // a tile is a panel of outputs by a chunk of inputs
+constexpr int kChunk = 64;
+constexpr int kPageTokens = 64;
+constexpr int kSplitPages = 2;    // attention sums this many pages, then merges the sums in order
+constexpr int kTaskQueries = 16;  // the rows of the matrix instruction
+constexpr int kMaxHeadWidth = 256;
+constexpr int kMaxRank = 2048;  // of an adapter, summed over the weights of one product
+constexpr int kCandidates = 64;
+
+__host__ __device__ constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+// Ops before `KeepOutputs` work on all rows, and those after it on the kept ones.
+enum Phase { kAll, kKept };
+
+// A warp's work for each KV head: some queries whose rows lie in one page, over some splits of their history.
+struct Task {
+    int first_row, first_position;
+    int first_query, queries;  // counted over the rows from `first_row`, then the heads that share a KV head
+    int pages;                 // where the page table is in the step
+    int first_split, end_split;
+    int first_record;  // where tasks that share their queries leave their sums; -1 if there is one task
+};
+
+// The head of a step's description. Its arrays follow it, and are named by their offsets in bytes.
+struct Step {
+    int rows[2];      // in each phase
+    int sources[2];   // int: each row's token; each kept row's index among all
+    int adapters[2];  // const LowRank*: each row's table, or null
+    int positions, slots;
+    int tasks, task_count;
+    int vocabulary;  // how many logits the candidates come from
+
+    template <class T>
+    __device__ const T* at(int offset) const {
+        return reinterpret_cast<const T*>(reinterpret_cast<const char*>(this) + offset);
+    }
+};
+
+// Where a kernel leaves its rows. Any part may be null.
+//
+// A product's input is prepared by the kernel that makes it, so a norm costs no launch: `operand` is the
+// values times the norm's weight, and the product divides its results by the root of the `squares`.
+struct Output {
+    int stride;  // the width, padded to whole chunks
+    float* values;
+    Bf16* operand;
+    const float* gain;
+    float* squares;  // [row][panel]
+};
+
+// At 16 bits, plain rows of bfloat16, which cuBLAS can read too. Below that, [panel][chunk] of tiles (see
+// tile.h), each followed by a bfloat16 scale and shift for each output: weight = scale * level + shift.
+struct Matrix {
+    const uint8_t* data;
+    int bits;
+    int panels, chunks;
+};
+
+enum class Dtype { float32, float16, bfloat16 };
+
+// Copies the table's rows that the phase's `sources` name: `Embed`, and `KeepOutputs`.
+struct Gather {
+    Phase phase;
+    const void* table;
+    Dtype dtype;
+    int width, table_stride;
+    Output output;
+};
+
+// An entry of an adapter's table. The rank is 0 where it leaves the product alone.
+struct LowRank {
+    const float* down;  // [rank][inputs]
+    const float* up;    // [rank][outputs]
+    int64_t rank;
+};
+
+struct Product {
+    Phase phase;
+    Matrix matrix;
+    const Bf16* operand;
+    const float* squares;  // null without a norm
+    int norm_width;
+    float norm_epsilon;
+    const float* bias;  // or null
+    bool gated;         // outputs alternate: a gate, then the value that it gates
+    bool accumulate;
+    Output output;
+    int adapter_entry;
+    float* lowered;  // [row][kMaxRank]
+    float* update;   // [row][output]; null where no row of the step has an adapter for this product
+};
+
+// One layer's cache. A block is one KV head of one page: tiles of keys, tiles of values, and below 16 bits a
+// float scale for each key and each value.
+struct Cache {
+    uint8_t* blocks;
+    size_t page_bytes;
+    int heads, kv_heads, head_width;
+    int key_bits, value_bits;
+
+    __host__ __device__ int padded_width() const {
+        return head_width <= 64 ? 64 : head_width <= 128 ? 128 : 256;
+    }
+    __host__ __device__ int key_bytes() const { return kPageTokens * padded_width() * key_bits / 8; }
+    __host__ __device__ int code_bytes() const {
+        return kPageTokens * padded_width() * (key_bits + value_bits) / 8;
+    }
+    __host__ __device__ int block_bytes() const { return code_bytes() + (key_bits < 16) * kPageTokens * 8; }
+    // One query's sum over one split, then its peak score, its total weight, and padding.
+    __host__ __device__ int record_floats() const { return padded_width() + 4; }
+    __device__ uint8_t* block(int page, int kv_head) const {
+        return blocks + page * page_bytes + size_t(kv_head) * block_bytes();
+    }
+};
+
+// The cosine and sine of each row's angles, which all layers share.
+struct Turns {
+    const float* frequencies;
+    int count;
+    float2* turns;  // [row][count]
+};
+
+struct Store {
+    Cache cache;
+    const float* heads;
+    int stride;
+    const float2* turns;
+    Bf16* queries;  // [row][head][padded width]
+};
+
+struct Attend {
+    Cache cache;
+    const Bf16* queries;
+    float* records;  // [record][KV head][record_floats]
+    int* arrivals;   // [record][KV head]; zero between launches
+    Output output;
+};
+
+// Best first, with ties to the lower token.
+struct Candidates {
+    int32_t tokens[kCandidates];
+    float logits[kCandidates];
+    float log_sum_exp;  // NaN if any logit is not finite
+};
+
+struct Select {
+    const float* logits;
+    int stride;
+    Candidates* candidates;
+};
+
+struct Launch {
+    cudaStream_t stream;
+    const Step* step;
+    int rows[2];  // the bucket: at least the step's rows in each phase
+    int multiprocessors;
+    bool overlaps;  // a kernel may start while the one before it runs; see `await_previous`
+};
+
+void launch(const Gather&, const Launch&);
+void launch(const Product&, const Launch&);
+void launch(const Turns&, const Launch&);
+void launch(const Store&, const Launch&);
+void launch(const Attend&, const Launch&);
+void launch(const Select&, const Launch&);
+// Fills the product's `update`.
+void launch_adapters(const Product&, const Launch&);
+
+// For libraries to do an op's arithmetic: its matrix as plain rows; the rest of a product whose sums are
+// known; and a sequence's keys and values, each [token][KV head][padded width].
+void launch_unpack(const Matrix&, Bf16* rows, const Launch&);
+void launch_finish(const Product&, const Bf16* sums, const Launch&);
+void launch_read_cache(const Cache&, int pages, int tokens, Bf16* keys, Bf16* values, const Launch&);
+
+// Of the kernels that the current device would run, such as 90. Throws if it can run none.
+int compiled_architecture();
+// Lets the kernels use their shared memory on the current device.
+void prepare_products();
+void prepare_attention(const Cache&);
+
+}  // namespace treadle::gpu

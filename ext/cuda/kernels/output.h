@@ -1,0 +1,79 @@
+// The end of every kernel that makes rows: a product's norm, bias, gate and residual, and the next operand.
+//
+// The eight quads of a warp hold the eight pairs of one panel. A lane may hold its pair for several rows.
+#pragma once
+
+#include "warp.h"
+
+namespace treadle::gpu {
+
+// Rows come as the matrix instruction leaves them: two neighbours, then the two that are eight further on.
+DEVICE int nth_row(int first_row, int n) { return first_row + n / 2 * 8 + n % 2; }
+
+template <int N>
+DEVICE void emit(const Output& output, int first_row, int rows, int panel, const float2 (&pairs)[N]) {
+    const int column = panel * kPanel + 2 * quad();
+    const float2 gain = output.gain ? as<float2>(output.gain + column) : float2{1, 1};
+    UNROLL for (int n = 0; n < N; ++n) {
+        const int row = nth_row(first_row, n);
+        const size_t at = size_t(row) * output.stride + column;
+        const float2 x = pairs[n];
+        if (row < rows && output.values) as<float2>(output.values + at) = x;
+        if (row < rows && output.operand)
+            as<uint32_t>(output.operand + at) = to_pair(x.x * gain.x, x.y * gain.y);
+        if (output.squares) {
+            const float sum = sum_lanes<4, kLanes>(fmaf(x.x, x.x, x.y * x.y));
+            if (row < rows && quad() == 0) output.squares[at / kPanel] = sum;
+        }
+    }
+}
+
+// What the product's norm multiplies a row by. The whole warp works it out.
+DEVICE float norm_unit(const Product& op, int row) {
+    if (!op.squares) return 1;
+    const int chunks = op.matrix.chunks;
+    const float4* squares = reinterpret_cast<const float4*>(op.squares) + size_t(row) * chunks;
+    float sum = 0;
+    _Pragma("unroll 4") for (int chunk = lane(); chunk < chunks; chunk += kLanes) {
+        const float4 panels = squares[chunk];
+        sum += (panels.x + panels.y) + (panels.z + panels.w);
+    }
+    return rsqrtf(sum_lanes<1, kLanes>(sum) / op.norm_width + op.norm_epsilon);
+}
+
+template <int N>
+DEVICE void add_rows(float2 (&pairs)[N], const float* column, size_t stride, int first_row, int rows) {
+    UNROLL for (int n = 0; n < N; ++n) {
+        const int row = nth_row(first_row, n);
+        const float2 other = row < rows ? as<float2>(column + row * stride) : float2{0, 0};
+        pairs[n] = {pairs[n].x + other.x, pairs[n].y + other.y};
+    }
+}
+
+// `units` are the norm's, from `first_row` on.
+template <int N>
+DEVICE void finish(const Product& op, int first_row, int rows, int panel, float2 (&pairs)[N],
+                   const float* units) {
+    const Output& output = op.output;
+    const int column = panel * kPanel + 2 * quad();
+    if (op.update) add_rows(pairs, op.update + column, op.matrix.panels * kPanel, first_row, rows);
+    const float2 bias = op.bias ? as<float2>(op.bias + column) : float2{0, 0};
+    UNROLL for (int n = 0; n < N; ++n) {
+        const float unit = nth_row(first_row, n) < rows ? units[nth_row(0, n)] : 0;
+        pairs[n] = {fmaf(pairs[n].x, unit, bias.x), fmaf(pairs[n].y, unit, bias.y)};
+    }
+    if (op.gated) {
+        UNROLL for (int n = 0; n < N; ++n) {
+            const int row = nth_row(first_row, n);
+            const size_t at = size_t(row) * output.stride + column / 2;
+            const float x = __fdividef(pairs[n].x, 1 + quick_exp2(pairs[n].x * -float(M_LOG2E))) * pairs[n].y;
+            if (row < rows && output.values) output.values[at] = x;
+            if (row < rows && output.operand) output.operand[at] = to_bf16(x);
+        }
+        return;
+    }
+    if (op.accumulate) add_rows(pairs, output.values + column, output.stride, first_row, rows);
+    emit(output, first_row, rows, panel, pairs);
+}
+
+}  // namespace treadle::gpu

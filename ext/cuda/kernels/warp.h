@@ -1,0 +1,52 @@
+// What the lanes of a warp do together.
+#pragma once
+
+#include <cmath>
+#include <type_traits>
+
+#include "../runtime.h"
+#include TREADLE_PTX_HEADER
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+namespace treadle::gpu {
+
+constexpr unsigned kWholeWarp = 0xffffffff;
+
+DEVICE int lane() { return threadIdx.x % kLanes; }
+DEVICE int warp() { return threadIdx.x / kLanes; }
+// The matrix instruction sees a warp as eight quads of four members.
+DEVICE int quad() { return lane() / 4; }
+DEVICE int member() { return lane() % 4; }
+
+// Over the lanes whose numbers differ only in the bits from `First` up to `End`. All get the same result.
+template <int First, int End>
+DEVICE float sum_lanes(float x) {
+    UNROLL for (int bit = First; bit < End; bit *= 2)
+        x += __shfl_xor_sync(kWholeWarp, x, bit);
+    return x;
+}
+
+template <int First, int End>
+DEVICE float max_lanes(float x) {
+    UNROLL for (int bit = First; bit < End; bit *= 2)
+        x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, bit));
+    return x;
+}
+
+DEVICE float first_of(uint32_t pair) { return __uint_as_float(pair << 16); }
+DEVICE float second_of(uint32_t pair) { return __uint_as_float(pair & 0xffff0000); }
+DEVICE Bf16 to_bf16(float x) { return Bf16(to_pair(x, 0)); }
+
+template <class T>
+DEVICE T& as(void* address) {
+    return *static_cast<T*>(address);
+}
+
+template <class T>
+DEVICE const T& as(const void* address) {
+    return *static_cast<const T*>(address);
+}
+
+}  // namespace treadle::gpu
