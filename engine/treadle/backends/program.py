@@ -71,3 +71,8 @@ class Program(Struct, frozen=True, kw_only=True):
     buffers: dict[str, int]  # widths
     attention: Attention
     context_tokens: int
+
+    @property
+    def linears(self) -> list[Linear]:
+        """Every product, in the order of use."""
+        return [op for op in self.ops if isinstance(op, Linear)]

@@ -29,8 +29,12 @@ class _Stops(Struct):
 
 
 def read_config(path: Path) -> Config:
+    return normalised(read_json(path), path)
+
+
+def normalised(settings: Config, path: Path) -> Config:
     """The layout of transformers 5: all of RoPE is under `rope_parameters`. Nulls are left out."""
-    config = _without_nulls(read_json(path))
+    config = _without_nulls(settings)
     common = checked(config, _Common, path)
     rope = {name: config.pop(name) for name in ROPE_SETTINGS_AT_TOP_LEVEL if name in config}
     rope |= _without_nulls(common.rope_scaling or common.rope_parameters or {})

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from treadle.checkpoint.files import reading
+from treadle.checkpoint.views import View
 from treadle.errors import CheckpointError
 
 DTYPE_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
@@ -20,14 +21,23 @@ HASH_CHUNK_BYTES = 1 << 20
 class Tensors:
     def __init__(self, settings: Sequence[Path], shards: Sequence[Path]):
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.views: dict[str, View] = {}  # these names are in `shapes` too
         self._item_bytes: dict[str, int] = {}
         self._homes: dict[str, tuple[Path, Any]] = {}
         self._hashed_files = (*filter(Path.exists, settings), *shards)
         for path in shards:
             self._add_shard(path)
 
+    def define(self, name: str, view: View) -> None:
+        """Lets a view of a stored tensor be read like one."""
+        self.views[name] = view
+        self.shapes[name] = view.shape(self.shapes[view.source])
+        self._item_bytes[name] = self._item_bytes[view.source]
+
     def read(self, name: str) -> NDArray[Any]:
         """A new array, in the stored dtype."""
+        if view := self.views.get(name):
+            return view.of(self.read(view.source))
         # It gives numpy the bfloat16 that safetensors asks for, and is too slow to import for a dry run.
         import ml_dtypes  # noqa: F401
 
