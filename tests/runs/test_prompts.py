@@ -230,6 +230,8 @@ def test_extra_columns_travel_and_are_listed():
         ("just words", "not valid JSON"),
         ("[1, 2]", "expected a JSON object"),
         ('{"task": "Why?"}', "the record has task"),
+        ('{"prompts": ["a", "b"]}', "must be text"),
+        (json.dumps({"turns": ["a"] * 101}), "more than 100 turns"),
         ('{"input": "a", "text": "b"}', "both `input` and `text`"),
         ('{"url": "/v1/embeddings", "body": {"input": "a"}}', "/v1/embeddings"),
         ('{"prompt": "a", "top_p": 2}', "top_p"),

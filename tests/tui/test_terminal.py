@@ -94,6 +94,13 @@ def test_an_unknown_model_closes_the_dashboard_with_its_message(start, tmp_path)
     assert "treadle: " in terminal.scrollback and "nothing" in terminal.scrollback
 
 
+def test_a_fault_in_drawing_does_not_cost_the_run(start, tmp_path):
+    fault = "import treadle_tui.dashboard.app as app; app.Dashboard.take_events = lambda self: 1 / 0"
+    terminal = start(QUICK * 3, "-o", "out", prelude=fault)
+    assert terminal.wait_for_exit() == 1
+    assert "goes on without it" in terminal.scrollback and "3 completed" in terminal.scrollback
+
+
 @pytest.mark.parametrize(
     "fault",
     [

@@ -70,11 +70,19 @@ def _cell(value: Any) -> Any:
 
 def _openai(records: Iterator[Record]) -> Iterator[bytes]:
     number = itertools.count(1)
-    for _, jobs in itertools.groupby(
-        records, key=lambda record: (record.input_order[:3], record.run.position or record.id)
-    ):
+    for _, jobs in itertools.groupby(records, key=_request):
         for _, turn in itertools.groupby(sorted(jobs, key=_turn), key=_turn):
             yield msgspec.json.encode(_batch_line(next(number), list(turn))) + b"\n"
+
+
+def _request(record: Record) -> tuple[object, ...]:
+    """What the choices and turns of one request share."""
+    return (
+        record.run.level,
+        record.occurrence,
+        record.run.position,
+        record.id.removesuffix(f"/{record.run.turn}" * (record.run.turn > 1)),
+    )
 
 
 def _turn(record: Record) -> int:

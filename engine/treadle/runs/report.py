@@ -231,9 +231,7 @@ def look_up(meta: Any, column: str) -> Any:
         return meta[column]
     folded = {name.lower().replace(" ", "_"): value for name, value in meta.items()}
     first, _, rest = (name := column.lower().replace(" ", "_")).partition(".")
-    return (
-        folded[name] if name in folded or (not rest and first in folded) else look_up(folded.get(first), rest)
-    )
+    return folded.get(name) if name in folded or not rest else look_up(folded.get(first), rest)
 
 
 def _label(value: Any) -> str:

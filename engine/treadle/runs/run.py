@@ -66,6 +66,10 @@ class Run:
         """Calls `advance` on a thread of its own, so that a stuck screen delays no job and no write."""
         self._thread.start()
 
+    @property
+    def ended(self) -> bool:
+        return self._stopped or self.ledger.done == len(self.tickets)
+
     def poll(self) -> list[Event]:
         return [event for _ in range(len(self._batches)) for event in self._batches.popleft()]
 
@@ -123,7 +127,7 @@ class Run:
     def _work(self) -> None:
         conversations = any(ticket.turn > 1 for ticket in self.tickets)
         try:
-            while not (self._closing.is_set() or self._stopped):
+            while not (self._closing.is_set() or self.ended):
                 more = self._next <= len(self.tickets)
                 limit = self.ledger.load.levels[self.level].max_concurrency
                 full = limit is not None and len(self._flying) >= limit

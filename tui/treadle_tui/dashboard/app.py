@@ -21,7 +21,7 @@ from treadle_tui.dashboard.palette import THEME, Palettes
 from treadle_tui.dashboard.table import JobTable
 from treadle_tui.job import Job
 from treadle_tui.session import Session
-from treadle_tui.terminal import Interruption
+from treadle_tui.terminal import Interruption, tell
 from treadle_tui.text import visible
 
 # The engine shares its cores with the screen, so frames come less often when they cost more.
@@ -166,4 +166,9 @@ def show_dashboard(session: Session, interruption: Interruption, notice: str) ->
     dashboard = Dashboard(session, interruption, notice)
     dashboard.run()
     if dashboard.return_code:
+        # A fault in drawing must not cost the night's work. The board may be wrong now, so it is left alone.
+        tell("The dashboard has failed. The run goes on without it.")
+        while not (interruption.requested or session.run.ended):
+            time.sleep(LONGEST_FRAME_S)
+            session.run.poll()
         raise SystemExit(dashboard.return_code)

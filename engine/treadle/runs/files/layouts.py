@@ -13,6 +13,7 @@ from treadle.runs.schedule import Entry
 
 Fields = dict[str, Any]
 
+MAX_TURNS = 100
 OWN_LAYOUT = "Treadle's fields"
 ID_COLUMNS = ("id", "custom_id", "question_id", "task_id", "key")
 # Of each group a record may have one, and a group counts only if it has none of those before.
@@ -21,6 +22,7 @@ _CHAT_COLUMNS = ("conversations", "conversation")
 PROMPT_COLUMNS = frozenset(
     {*PROMPT_FIELDS, *_CHAT_COLUMNS, "turns", "instruction", *_PLAIN_COLUMNS[0], *_PLAIN_COLUMNS[1]}
 )
+_ONE_PROMPT = PROMPT_COLUMNS - {"turns", *_CHAT_COLUMNS}  # a list of texts in these is no conversation
 _KNOWN = FIELDS | PROMPT_COLUMNS | {*ID_COLUMNS, "body", "url", "context"}
 _ROLES = {
     "system": ("system",),
@@ -134,7 +136,9 @@ def _take_column(rest: Fields, name: str) -> Fields:
         return {"token_ids": value}
     elif all(isinstance(each, dict) for each in value):
         return {"messages": _chat(value)}
-    elif all(isinstance(each, str) for each in value) and name not in PROMPT_FIELDS:
+    elif all(isinstance(each, str) for each in value) and name not in _ONE_PROMPT:
+        if len(value) > MAX_TURNS:
+            raise RequestError(f"`{name}` has more than {MAX_TURNS} turns")
         if len(value) > 1:
             rest["turn"] = 1
         return {"prompt": value[0], "later_turns": tuple(value[1:])}
