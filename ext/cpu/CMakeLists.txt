@@ -8,9 +8,12 @@ target_compile_features(treadle_flags INTERFACE cxx_std_20)
 # Exact replay needs every tile shape to round alike, so the compiler may not fuse multiplies and adds.
 target_compile_options(treadle_flags INTERFACE -ffp-contract=off -fno-math-errno -Wall)
 
-add_library(treadle_cpu STATIC adapter.cpp batch.cpp dispatch.cpp pool.cpp runner.cpp runner_adapters.cpp
-            sampling/adjustments.cpp sampling/chain.cpp sampling/cuts.cpp sampling/history.cpp
-            sampling/scores.cpp sampling/step.cpp sampling/trace.cpp)
+set(sampling adjustments.cpp chain.cpp cuts.cpp history.cpp scores.cpp step.cpp trace.cpp)
+list(TRANSFORM sampling PREPEND sampling/)
+add_library(treadle_cpu STATIC adapter.cpp batch.cpp dispatch.cpp pool.cpp runner.cpp runner_adapters.cpp ${sampling})
+# These small files are compiled as one, since most of their time goes on the same headers.
+set_target_properties(treadle_cpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${sampling} PROPERTIES UNITY_GROUP sampling)
 target_link_libraries(treadle_cpu PUBLIC treadle_flags Threads::Threads)
 
 function(add_instruction_set name)

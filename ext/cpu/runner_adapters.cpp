@@ -68,6 +68,12 @@ Rows Runner::reduce(const Linear& op) {
 // The plain product goes to `sums`, since the term must be added before the bias and the gate.
 void Runner::multiply_adapted(const Linear& op, const Activations& activations, Rows reduced, int panel,
                               int first_row, int end_row, float* sums, Upcoming upcoming) const {
+    for (const AdaptedRows& group : adapted_) {
+        if (!group.term) continue;
+        const LowRank::Half* halves = &group.term->halves[2 * panel];
+        for (int rank = 0; rank < halves[0].ranks + halves[1].ranks; ++rank)
+            __builtin_prefetch(halves[0].up + rank * kHalfPanel);
+    }
     Matrix alone = op.matrix;
     alone.panels += panel * alone.panel_bytes;
     kernels_.multiply_panel(alone, 0, activations, first_row, end_row, {}, {sums, kPanelColumns}, upcoming);

@@ -19,7 +19,10 @@ INLINE void reduce_tile(const float* down, int width, const float* const* source
         UNROLL for (int r = 0; r < R; ++r)
             x[r] = read(sources[r] + i);
         UNROLL for (int k = 0; k < kRanksAtOnce; ++k) {
-            const Floats weights = load(down + (rank + k) * pitch + i);
+            const float* from = down + (rank + k) * pitch + i;
+            const Floats weights = load(from);
+            __builtin_prefetch(
+                reinterpret_cast<const void*>(uintptr_t(from) + kRanksAtOnce * pitch * sizeof(float)));
             UNROLL for (int r = 0; r < R; ++r)
                 sums[r][k] = fma(weights, x[r], sums[r][k]);
         }

@@ -8,7 +8,7 @@ namespace treadle {
 namespace {
 
 // More than this are narrowed down sooner than they are sorted.
-constexpr int kWorthSorting = 64;
+constexpr int kWorthSorting = kCandidates;
 
 // The index at which the running sum first exceeds `share` of the total. `share` becomes the part of that
 // entry which was needed, so that the same draw can go on inside it. An entry of 0 is never picked.
@@ -52,12 +52,15 @@ bool Scores::survey() {
     return finite;
 }
 
+int Scores::worth_listing() const { return std::max<int>(kWorthSorting, scores_.size() / 32); }
+
 // The peaks are few enough to have peaks of their own.
 void Scores::find_peak() {
     peak_ = -INFINITY;
     for (size_t first = 0; first < peaks_.size(); first += kChunkLogits) {
         float peak;
-        kernels_.chunk_peaks({&peaks_[first], &peak, int(std::min<size_t>(peaks_.size() - first, kChunkLogits))});
+        kernels_.chunk_peaks(
+            {&peaks_[first], &peak, int(std::min<size_t>(peaks_.size() - first, kChunkLogits))});
         peak_ = std::max(peak_, peak);
     }
 }
@@ -122,7 +125,7 @@ Candidate Scores::draw(float sharpness, double share) const {
 Scores::Edge Scores::reach(Ring ring, int count, float peak, float sharpness, double mass) const {
     const auto is_wide = [&] { return ring.outer - std::max(ring.inner, 0.0f) > 1e-5f * (1 + ring.outer); };
     const float stride = 2 / std::max(sharpness, 1.0f);
-    while (count > std::max<int>(kWorthSorting, scores_.size() / 32) && is_wide()) {
+    while (count > worth_listing() && is_wide()) {
         const float inner = std::max(ring.inner, 0.0f), halfway = inner + (ring.outer - inner) / 2;
         const float middle =
             ring.outer == kFarthest ? std::min(inner + std::max(stride, inner / 3), halfway) : halfway;
@@ -157,9 +160,9 @@ void Scores::keep(Ring ring) {
     edit();
     const int count = kernels_.keep_ring(chunks(), ring);
     find_peak();
-    if (count > kCandidates) return;
+    if (count > worth_listing()) return;
     std::vector<Candidate> left = within(kFarthest);
-    std::sort(left.begin(), left.end());
+    if (count <= kCandidates) std::sort(left.begin(), left.end());
     keep(left);
 }
 

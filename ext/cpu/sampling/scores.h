@@ -84,6 +84,7 @@ private:
     Edge reach(Ring, int count, float peak, float sharpness, double mass) const;
     void keep(Ring);
     void find_peak();
+    int worth_listing() const;
 
     const Kernels& kernels_;
     std::span<float> scores_;
