@@ -7,7 +7,7 @@ import pytest
 
 from runs.scripted import START, scripted_run
 from treadle.errors import OptionError
-from treadle.events import Failed, Finished, Waiting
+from treadle.events import Failed, Finished, Halted, Rewound, Waiting
 from treadle.request import Request
 from treadle.runs.results import Results
 from treadle.runs.schedule import Entry, Level, Load, schedule
@@ -129,6 +129,9 @@ def test_reasons_name_jobs_by_the_runs_numbers():
     source.emit(Waiting(3, "job 2 is computing their shared prefix"))
     run.advance()
     assert run.poll()[-1] == Waiting(2, "job 1 is computing their shared prefix")
+    source.emit(Rewound(3, 0, "x"), halted := Halted("paused", None, 0.0))
+    run.advance()
+    assert run.poll() == [Rewound(2, 0, "x"), halted]
 
 
 def test_a_job_can_be_paused_or_cancelled_before_its_release():

@@ -16,7 +16,7 @@ from treadle.events import (
     Failed,
     Finished,
     FinishReason,
-    Loading,
+    JobEvent,
     Ready,
     Result,
     Source,
@@ -36,6 +36,7 @@ class Run:
     """Its events are the source's, but a job's number is that of its ticket, from 1.
 
     A job's `Finished` comes only once its result is on disk. Warm-ups give no events.
+    Jobs that other events merely list, as `Stepped.batch` does, keep the source's numbers.
     """
 
     def __init__(self, source: Source, ledger: Ledger, clock: Callable[[], float] = time.perf_counter):
@@ -157,13 +158,13 @@ class Run:
                 self._unseen.append(
                     replace(event, queue_reason=self._renumbered(reason)) if reason else event
                 )
-            elif isinstance(event, Loading | Failed):
-                self._unseen.append(event)
             elif isinstance(event, Ready):
                 self.ledger.check_engine(event.engine)
                 self._ready = event
                 self._unseen.append(event)
                 self._send_trials()
+            elif not isinstance(event, JobEvent):
+                self._unseen.append(event)
             elif event.job in self._trials:
                 if isinstance(event, Finished) and (probed := self._trials.pop(event.job)):
                     self.ledger.check_probe(probed, event.result)
