@@ -30,6 +30,8 @@ def parse_options() -> argparse.Namespace:
     )
     add("--kv", choices=("f16", "q8", "q6", "q4"), help="Treadle's cache format, if not its default")
     add("--peers", nargs="*", choices=contenders.PEERS, default=list(contenders.PEERS), help="may be empty")
+    add("--skip", nargs="+", default=[], metavar="FORMAT", help="peers' formats to leave out, such as int4")
+    add("--prompts", type=Path, metavar="FILE", help="JSONL prompts to use instead of a workload's own")
     add("--repeats", type=int, default=1, help="rounds over all engines; the median is shown")
     add(
         "--llama-server", metavar="PATH", help="one more llama-server, with any flags: 'ik/llama-server -rtr'"
@@ -52,7 +54,7 @@ def lineup(options: argparse.Namespace, workload: Workload) -> list[Contender]:
         entrants += contenders.PEERS[peer](options.model, workload, least_bits)
     if options.llama_server:
         entrants += contenders.other_llama_server(options.model, workload, least_bits, options.llama_server)
-    return entrants
+    return [entrant for entrant in entrants if entrant.weights not in options.skip]
 
 
 def measure_kl(model: str, token_ids: list[int], entrants: list[Contender]) -> dict[bytes, float]:
@@ -101,7 +103,7 @@ def log(message: str) -> None:
 def main() -> int:
     options = parse_options()
     tokenizer = AutoTokenizer.from_pretrained(install.checkpoint_folder(options.model))
-    workloads = {name: load_workload(name, tokenizer) for name in options.workloads}
+    workloads = {name: load_workload(name, tokenizer, options.prompts) for name in options.workloads}
     lineups = {name: lineup(options, workload) for name, workload in workloads.items()}
     everyone = [entrant for entrants in lineups.values() for entrant in entrants]
     divergences = {} if options.no_kl else measure_kl(options.model, scored_text(tokenizer), everyone)

@@ -153,10 +153,31 @@ def scaling(model: str, weights: str, _: int) -> Lines:
         yield f"one job, {context - 64} + 64 tokens: {run(_synthetic(1, context - 64, 64), 1, 1)}"
 
 
+def profile(model: str, weights: str, _: int) -> Lines:
+    for name, count, at_once, new_tokens in [
+        ("stress", 48, 20, 256),
+        ("chat", 80, 20, 128),
+        ("chat", 3, 1, 256),
+    ]:
+        engine = Engine(model, weights=weights, max_batch=at_once, draft="off")
+        runner = engine._generator.backend.runner
+        requests = prompt_set(name, temperature=0, ignore_eos=True, max_new_tokens=new_tokens)[:count]
+        before = runner.seconds
+        [(total, python)] = in_step([engine], [requests])
+        _, products, store, attention, *_ = (
+            now - then for now, then in zip(runner.seconds, before, strict=True)
+        )
+        parts = {"products": products, "attention": store + attention, "Python": python}
+        parts["sampling and the rest"] = total - sum(parts.values())
+        shares = ", ".join(f"{part} {seconds / total:.1%}" for part, seconds in parts.items())
+        yield f"{name}, {at_once} at once, {total:.2f} s: {shares}"
+
+
 MEASUREMENTS: dict[str, Callable[[str, str, int], Lines]] = {
     "drafts": drafts,
     "dashboard": dashboard,
     "scaling": scaling,
+    "profile": profile,
 }
 
 
@@ -167,9 +188,10 @@ def main() -> None:
     parser.add_argument("--weights", default="stored", choices=("stored", "q8", "q4"))
     parser.add_argument("--repeats", type=int, default=5, help="of each dashboard run; the median is shown")
     options = parser.parse_args()
-    for name in options.only:
-        for line in MEASUREMENTS[name](options.model, options.weights, options.repeats):
-            print(f"{name}: {line}", flush=True)
+    with tempfile.TemporaryDirectory() as os.environ["TREADLE_DATA"]:  # for the runs' results files
+        for name in options.only:
+            for line in MEASUREMENTS[name](options.model, options.weights, options.repeats):
+                print(f"{name}: {line}", flush=True)
 
 
 if __name__ == "__main__":

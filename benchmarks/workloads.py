@@ -29,22 +29,24 @@ SHAPES = {
 }
 
 
-def _token_ids(prompt_set: str, tokenizer: PreTrainedTokenizerBase) -> dict[str, list[int]]:
+def _token_ids(file: Path, tokenizer: PreTrainedTokenizerBase) -> dict[str, list[int]]:
     prompts = {}
-    for line in (PROMPTS / f"{prompt_set}.jsonl").read_text().splitlines():
+    for number, line in enumerate(file.read_text().splitlines()):
         record = json.loads(line)
         messages = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
-        prompts[record["id"]] = tokenizer.apply_chat_template(
+        prompts[record.get("id", number)] = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_dict=False
         )
     return prompts
 
 
-def load_workload(name: str, tokenizer: PreTrainedTokenizerBase) -> Workload:
+def load_workload(name: str, tokenizer: PreTrainedTokenizerBase, file: Path | None = None) -> Workload:
     shape = SHAPES[name]
-    prompts = list(_token_ids(shape.prompt_set, tokenizer).values())[: shape.first]
+    prompts = list(_token_ids(file or PROMPTS / f"{shape.prompt_set}.jsonl", tokenizer).values())[
+        : shape.first
+    ]
     return Workload(name, prompts, shape.at_once, shape.new_tokens, shape.natural)
 
 
 def scored_text(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    return _token_ids("stress", tokenizer)[SCORED_PROMPT][:SCORED_TOKENS]
+    return _token_ids(PROMPTS / "stress.jsonl", tokenizer)[SCORED_PROMPT][:SCORED_TOKENS]

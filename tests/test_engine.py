@@ -197,20 +197,13 @@ def poll_until(worker, done):
     return events
 
 
-def test_a_worker_records_each_result_before_it_shows_it(tiny_model):
-    recorded = []
-    worker = Worker(tiny_model, Options(), recorded.append)
-    jobs = [worker.submit(replace(HELLO, max_new_tokens=2)) for _ in range(300)]
-    worker.cancel(jobs[-1])
-
-    def all_done(events):
-        assert len(results_of(events)) <= len(recorded)
-        return len(results_of(events)) == 300
-
-    events = poll_until(worker, all_done)
+def test_a_worker_runs_a_long_queue_and_cancels_in_it(tiny_model):
+    worker = Worker(tiny_model, Options())
+    jobs = [worker.submit(replace(HELLO, max_new_tokens=2, n=2)) for _ in range(150)]
+    worker.cancel(jobs[-1] + 1)
+    events = poll_until(worker, lambda events: len(results_of(events)) == 300)
     assert isinstance(events[0], Loading) and sum(isinstance(event, Ready) for event in events) == 1
-    assert results_of(events) == recorded
-    assert [result.id for result in recorded if result.finish_reason == "cancelled"] == ["300"]
+    assert [result.id for result in results_of(events) if result.finish_reason == "cancelled"] == ["300"]
 
 
 def test_a_worker_reports_a_model_that_it_cannot_open(tmp_path):

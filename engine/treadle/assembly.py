@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from treadle.backends import host
 from treadle.backends.batch import PAGE_TOKENS
-from treadle.backends.loading import count_pages, load_backend
+from treadle.backends.loading import count_pages, load_backend, uses_gpu
 from treadle.backends.program import Program
 from treadle.checkpoint import Checkpoint, Tensors
 from treadle.clock import Clock
@@ -26,6 +26,9 @@ from treadle.options import Options
 from treadle.preparation import Preparer
 from treadle.request import Request
 from treadle.scheduling.pages import PagePool
+
+# Enough rows for the arithmetic to run at full rate, and few enough that a long prompt freezes no other job.
+CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048
 
 
 class Assembly(Struct, frozen=True):
@@ -56,6 +59,11 @@ class Assembly(Struct, frozen=True):
         )
 
 
+def resolved(options: Options) -> Options:
+    default = GPU_STEP_TOKENS if uses_gpu(options) else CPU_STEP_TOKENS
+    return replace(options, step_tokens=options.step_tokens or default)
+
+
 def assemble(checkpoint: Checkpoint, options: Options, on_loading: OnLoading, clock: Clock) -> Assembly:
     check_supported(checkpoint)
     checkpoints = [checkpoint, *_draft_checkpoint(checkpoint, options, on_loading)]
@@ -64,7 +72,8 @@ def assemble(checkpoint: Checkpoint, options: Options, on_loading: OnLoading, cl
     on_loading(Loading("load", 0, sum(map(tensors.nbytes, tensors.shapes))))
     pages, threads = count_pages(models, options), options.threads or host.usable_threads()
     backend = load_backend(program, tensors, options, pages=pages, threads=threads, on_loading=on_loading)
-    samplers, cost, draft_model = Samplers(checkpoint), StepCost.warm_up(backend), None
+    samplers, draft_model = Samplers(checkpoint), None
+    cost = StepCost.warm_up(backend, samplers.vocabulary)
     for model in models[1:]:
         # Its guesses change no token, so it may as well be quick.
         quick = (

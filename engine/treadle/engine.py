@@ -11,7 +11,7 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from treadle.assembly import Assembly, assemble
+from treadle.assembly import Assembly, assemble, resolved
 from treadle.backends.batch import Floats, Span
 from treadle.backends.loading import check_options
 from treadle.checkpoint import Checkpoint
@@ -41,7 +41,7 @@ class Engine:
         clock: Clock | None = None,
         **options: Any,
     ):
-        self.options = _checked(options)
+        self.options = resolved(_checked(options))
         self.clock = clock or Clock()
         on_loading = on_loading or (lambda _: None)
         self._checkpoint = Checkpoint.open(fspath(model), on_loading, self.options)

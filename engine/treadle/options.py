@@ -25,7 +25,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     max_batch: Annotated[int, Meta(ge=1)] = 64
     cache_tokens: Annotated[int, Meta(ge=1)] | None = None
-    step_tokens: Annotated[int, Meta(ge=1, le=65536)] = 256
+    step_tokens: Annotated[int, Meta(ge=0, le=65536)] = 0  # 0 suits the device
     draft: Annotated[str, Meta(min_length=1)] = "auto"  # "off", or a draft model
     max_seq_len: Annotated[int, Meta(ge=2, lt=2**31)] | None = None
     rope_scale: Annotated[float, Meta(ge=1, le=1024)] = 1.0

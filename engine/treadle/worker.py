@@ -10,7 +10,7 @@ import msgspec
 from treadle.clock import Clock
 from treadle.commands import Command
 from treadle.errors import TreadleError
-from treadle.events import Event, Failed, Finished, Loading, Result
+from treadle.events import Event, Failed, Loading
 from treadle.options import Options
 from treadle.request import Request, Unreadable
 
@@ -32,13 +32,9 @@ class _ClosedError(Exception):
 
 
 class Worker:
-    """A `Source` that loads a model and runs it on a thread of its own.
+    """A `Source` that loads a model and runs it on a thread of its own."""
 
-    `on_result` is called on that thread, before the job's `Finished` can be seen.
-    """
-
-    def __init__(self, model: str, options: Options, on_result: Callable[[Result], None] | None = None):
-        self._on_result = on_result
+    def __init__(self, model: str, options: Options):
         self._commands = threading.Condition()
         self._submissions: deque[tuple[Request | Unreadable, float]] = deque()
         self._submitted = 0
@@ -121,7 +117,7 @@ class Worker:
             except BaseException:
                 self._last_words = engine.step()  # a failed step leaves an error result for every job
                 raise
-            self._deliver(events)
+            self._publish(events)
 
     def _obey(self, engine: "Engine", stepper: "Stepper") -> bool:
         """Sleeps until there is work, and hands commands to the engine. False once closed."""
@@ -143,16 +139,6 @@ class Worker:
         for order in due:
             order(engine)
         return not self._closing
-
-    def _deliver(self, events: list[Event]) -> None:
-        shown = 0
-        try:
-            for event in events:
-                if type(event) is Finished and self._on_result:
-                    self._on_result(event.result)
-                shown += 1
-        finally:
-            self._publish(events[:shown])  # a job whose result was lost must not show as finished
 
     def _report_loading(self, progress: Loading) -> None:
         self._native = progress.stage == "load"

@@ -26,7 +26,7 @@ ENGINE_FLAGS = {
     "threads": "Compute threads. By default, as many as the process may use.",
     "max_batch": "The most jobs that run at once.",
     "cache_tokens": "Size of the cache. By default, chosen from the model and the memory.",
-    "step_tokens": "The most tokens computed in one step.",
+    "step_tokens": "The most tokens computed in one step. 0 is 256, or 2,048 on a GPU.",
     "draft": "auto drafts tokens from n-grams when that pays; off never does; or name a draft model.",
     "prefill": "On a GPU, fast uses library kernels for long prompts, and gives up exact replay.",
     "gpu_split": "Gigabytes for each GPU, such as 20,24. By default, by free memory.",

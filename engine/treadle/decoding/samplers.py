@@ -29,8 +29,8 @@ class Samplers:
     def __init__(self, checkpoint: Checkpoint):
         self._tokenizer = checkpoint.tokenizer
         self._eos_ids = checkpoint.eos_ids
-        self._vocabulary: int = min(checkpoint.tokenizer.size, checkpoint.config["vocab_size"])
-        self._set_of = lru_cache(64)(lambda tokens: _cpu.TokenSet(tokens, self._vocabulary))
+        self.vocabulary: int = min(checkpoint.tokenizer.size, checkpoint.config["vocab_size"])
+        self._set_of = lru_cache(64)(lambda tokens: _cpu.TokenSet(tokens, self.vocabulary))
         self._special_or_with = lru_cache(64)(self._find_special_or_with)
 
     def make(
@@ -57,7 +57,7 @@ class Samplers:
             **settings,
             dry_sequence_breakers=self._special_or_with(breakers) if sampling.dry_multiplier else None,
             xtc_protected=self._special_or_with(("\n",)) if sampling.xtc_probability else None,
-            vocabulary=self._vocabulary,
+            vocabulary=self.vocabulary,
             seed=request.seed % 2**64,
             choice=request.choice,
             logprobs=request.logprobs or request.top_logprobs > 0 or request.prompt_logprobs,
@@ -76,7 +76,7 @@ class Samplers:
         decode = self._tokenizer.decode
         lead = self._tokenizer.encode("a", False)
         skipped = len(decode(lead))
-        return [decode([*lead, token])[skipped:] for token in range(self._vocabulary)]
+        return [decode([*lead, token])[skipped:] for token in range(self.vocabulary)]
 
     def _find_special_or_with(self, strings: tuple[str, ...]) -> _cpu.TokenSet:
         """Special tokens and those that contain a string, or else the last token of its encoding."""
@@ -84,4 +84,4 @@ class Samplers:
         for string in strings:
             found = [token for token, text in enumerate(self._texts) if string in text]
             tokens += found or self._tokenizer.encode(string, False)[-1:]
-        return _cpu.TokenSet(tokens, self._vocabulary)
+        return _cpu.TokenSet(tokens, self.vocabulary)

@@ -6,6 +6,7 @@ from typing import Self
 
 from msgspec import Struct
 
+from treadle._cpu import Sampler
 from treadle.backends.batch import Backend, Span
 
 LEARNING_RATE = 0.08
@@ -29,12 +30,13 @@ class StepCost(Struct):
     time_added: float = 1.0
 
     @classmethod
-    def warm_up(cls, backend: Backend) -> Self:
+    def warm_up(cls, backend: Backend, vocabulary: int) -> Self:
         """Brings the weights into memory and the threads up to speed, and measures what a row costs."""
+        greedy = Sampler(vocabulary=vocabulary, temperature=0)
 
         def seconds(rows: int) -> float:
             started = perf_counter()
-            backend.logits([Span(array("i", [0] * rows), 0, rows, (), array("i", [0]), rows, None)])
+            backend.sample([Span(array("i", [0]), 0, 1, [0] * (rows - 1), array("i", [0]), rows, greedy)])
             return perf_counter() - started
 
         rounds = [(seconds(1), seconds(ARITHMETIC_ROWS)) for _ in range(WARM_UP_ROUNDS)]

@@ -57,7 +57,7 @@ class DraftModel:
         self._samplers = samplers
         self._context_tokens = context_tokens
         self._step_tokens = step_tokens
-        self._cost = StepCost.warm_up(backend)
+        self._cost = StepCost.warm_up(backend, samplers.vocabulary)
         self._records: dict[Job, Record] = {}
 
     def forget(self, job: Job) -> None:
