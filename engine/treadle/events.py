@@ -12,8 +12,9 @@ from msgspec import Struct
 from treadle.commands import Command, Inspect
 from treadle.request import Request, Unreadable
 
+# "stop" is from a server that does not say whether it was a token or a string.
 FinishReason = Literal[
-    "stop_token", "stop_string", "length", "grammar", "loop", "callback", "cancelled", "error"
+    "stop_token", "stop_string", "stop", "length", "grammar", "loop", "callback", "cancelled", "error"
 ]
 DraftSource = Literal["grammar", "ngram", "model"]
 Origin = Literal["sampled", "drafted", "forced", "healed", "stop"]
@@ -33,6 +34,7 @@ class Provenance(Struct, frozen=True):
     replayable: bool = True
     rope_scale: float = 1.0
     rope_alpha: float = 1.0
+    url: str | None = None  # of a server; what it does not tell is ""
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -67,6 +69,10 @@ class Result(Struct, frozen=True, kw_only=True):
     meta: Mapping[str, Any] = {}
     request: dict[str, Any] = {}  # flat fields, every value resolved
     adapter: str | None = None  # a hash of the LoRA adapter's content and scale
+    replica: int | None = None  # counted from 1
+    retries: int = 0
+    faults: list[str] = []  # why each failed attempt failed, such as "429" or "replica"
+    absent: list[str] = []  # fields that a server did not tell: at their defaults here, and null in a file
     engine: Provenance
 
     def inspection_order(self, key: int = 0) -> Inspect:
@@ -81,7 +87,7 @@ class Loading(Struct, frozen=True):
 
 
 class Ready(Struct, frozen=True):
-    """The model is loaded and warm."""
+    """The model is loaded and warm. Sizes are totals over the replicas, and 0 where a server hides them."""
 
     engine: Provenance
     threads: int
@@ -90,6 +96,7 @@ class Ready(Struct, frozen=True):
     pages: int
     max_batch: int
     time: float
+    replicas: int = 0
 
 
 class Queued(Struct, frozen=True):
@@ -98,8 +105,15 @@ class Queued(Struct, frozen=True):
     job: int
     id: str
     request: Request  # resolved, with `max_new_tokens` cut to the room that there is
-    prompt_tokens: int
+    prompt_tokens: int  # 0 if a server has yet to tell
     time: float
+
+
+class Placed(Struct, frozen=True):
+    """A job was given to a replica, or moved to another."""
+
+    job: int
+    replica: int
 
 
 class Waiting(Struct, frozen=True):
@@ -112,6 +126,7 @@ class Waiting(Struct, frozen=True):
     reason: str
     preempted: bool = False  # it was running until now
     paused: bool = False  # until `resume`, which gives another `Waiting`
+    restarted: bool = False  # it was lost, and its text and counts begin again
 
 
 class Prefilled(Struct, frozen=True):
@@ -243,7 +258,7 @@ class Failed(Struct, frozen=True):
     bad_input: bool  # a model or option that the user can correct, not a fault in Treadle
 
 
-JobEvent = Queued | Waiting | Prefilled | Generated | Drafted | Rewound | Finished
+JobEvent = Queued | Placed | Waiting | Prefilled | Generated | Drafted | Rewound | Finished
 Event = Loading | Ready | JobEvent | Stepped | Halted | Continued | Inspection | CacheMap | Failed
 OnLoading = Callable[[Loading], None]
 

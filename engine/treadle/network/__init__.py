@@ -1,0 +1,1 @@
+"""Jobs from HTTP clients, and sources elsewhere: an OpenAI-compatible server, or Ray replicas."""

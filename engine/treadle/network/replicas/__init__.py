@@ -1,0 +1,1 @@
+"""Engines in Ray actors as one `Source`. It needs the `ray` extra."""

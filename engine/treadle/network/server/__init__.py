@@ -1,0 +1,1 @@
+"""The OpenAI API over a `Source`. It needs the `serve` extra."""
