@@ -1,4 +1,4 @@
-"""The API as the `openai` package and load tools see it. The engine's Python API gives the expected values."""
+"""The API as the `openai` package and load tools see it. The Python API gives the expected values."""
 
 import json
 
@@ -11,6 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from network.serving import strict_json, wait_until
 from treadle import Request, Sampling
 from treadle.events import Finished
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the package's word on /v1/completions
 
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 TEXT = "Once upon a time, 🦜 said"
@@ -51,7 +53,9 @@ def test_the_stream_is_framed_as_load_tools_split_it(served):
 def test_several_prompts_and_samples_keep_their_order(served, engine, stream):
     prompts = [engine.encode(TEXT), engine.encode("Two")]
     local = engine.generate([Request(token_ids=each, n=3, seed=1, max_new_tokens=6) for each in prompts])
-    reply = served.client.completions.create(model="", prompt=prompts, n=3, seed=1, max_tokens=6, stream=stream)
+    reply = served.client.completions.create(
+        model="", prompt=prompts, n=3, seed=1, max_tokens=6, stream=stream
+    )
     texts = [""] * 6
     for part in reply if stream else [reply]:
         for choice in part.choices:
@@ -92,7 +96,14 @@ def test_a_prompt_can_be_scored_alone(served, engine):
 
 def test_streamed_logprobs_are_those_of_the_whole_reply(served, engine):
     extra = {"regex": "🦜鬱 and [a-z]{9}"}
-    call = {"model": "", "messages": CHAT, "seed": 0, "logprobs": True, "top_logprobs": 3, "extra_body": extra}
+    call = {
+        "model": "",
+        "messages": CHAT,
+        "seed": 0,
+        "logprobs": True,
+        "top_logprobs": 3,
+        "extra_body": extra,
+    }
     (whole,) = served.client.chat.completions.create(**call).choices
     chunks = served.client.chat.completions.create(**call, stream=True)
     assert [each for chunk in chunks for each in chunk.choices[0].logprobs.content] == whole.logprobs.content
@@ -120,7 +131,9 @@ def test_response_format_is_enforced(served):
 
 def test_treadles_fields_and_other_servers_names_reach_the_engine(served, engine):
     sampling = Sampling(top_k=0, min_p=0.2, repetition_penalty=1.3, logit_bias={500: 2.0})
-    request = Request(prompt=TEXT, raw=True, seed=5, max_new_tokens=9, banned_strings=["e"], sampling=sampling)
+    request = Request(
+        prompt=TEXT, raw=True, seed=5, max_new_tokens=9, banned_strings=["e"], sampling=sampling
+    )
     (local,) = engine.generate([request])
     extra = {"top_k": -1, "min_p": 0.2, "repeat_penalty": 1.3, "banned_strings": ["e"], "return_result": True}
     (choice,) = served.client.completions.create(

@@ -27,18 +27,31 @@ def run(url, *requests, patience=HASTY, **settings):
 def test_treadles_server_gives_the_results_of_a_local_run(served, engine):
     requests = [
         Request(id="a", prompt="Why?", system="Be brief.", n=2, max_new_tokens=7, top_logprobs=2),
-        Request(id="b", prompt="Once", raw=True, max_new_tokens=5, logprobs=True, sampling=Sampling(top_a=0.1)),
+        Request(
+            id="b", prompt="Once", raw=True, max_new_tokens=5, logprobs=True, sampling=Sampling(top_a=0.1)
+        ),
         Request(id="c", messages=[{"role": "user", "content": "Pick."}], choices=["yes", "no"]),
         *[Request(id="d", token_ids=[5, 6, 7], max_new_tokens=4)] * 2,
     ]
     events = run(served.url, *requests)
-    same = ("id", "choice", "occurrence", "text", "token_ids", "prompt_token_ids", "finish_reason", "logprobs")
+    same = (
+        "id",
+        "choice",
+        "occurrence",
+        "text",
+        "token_ids",
+        "prompt_token_ids",
+        "finish_reason",
+        "logprobs",
+    )
     for job, (remote, local) in enumerate(zip(results_of(events), engine.generate(requests), strict=True), 1):
         assert [getattr(remote, name) for name in same] == [getattr(local, name) for name in same]
         assert (remote.absent, remote.top_logprobs) == ([], local.top_logprobs)
         assert remote.request["seed"] == local.request["seed"]
         assert remote.engine.checkpoint == local.engine.checkpoint
-        assert "".join(each.text for each in events if type(each) is Generated and each.job == job) == local.text
+        assert (
+            "".join(each.text for each in events if type(each) is Generated and each.job == job) == local.text
+        )
 
 
 def test_what_a_server_does_not_tell_is_absent():
@@ -64,18 +77,28 @@ def test_what_it_tells_is_kept():
 
 
 def test_requests_are_put_in_the_servers_words_or_refused():
-    chat = Request(prompt="Hi", system="S", n=2, seed=7, stop=["x", 3], sampling=Sampling(repetition_penalty=2))
+    chat = Request(
+        prompt="Hi", system="S", n=2, seed=7, stop=["x", 3], sampling=Sampling(repetition_penalty=2)
+    )
     raw = Request(prompt="Once", raw=True, max_new_tokens=4, ignore_eos=True)
     with mock_server(GOOD, owner="llamacpp") as server:
         events = run(server.url, chat, raw, Request(prompt="Hi", num_beams=2), Unreadable(error="bad line"))
     calls = {body.get("seed"): (path, body) for path, body in server.calls}
     assert calls.keys() == {7, 8, None}
     path, body = calls[7]
-    assert path == "/v1/chat/completions" and [each["role"] for each in body["messages"]] == ["system", "user"]
+    assert path == "/v1/chat/completions" and [each["role"] for each in body["messages"]] == [
+        "system",
+        "user",
+    ]
     assert (body["stop"], body["stop_token_ids"], body["repeat_penalty"]) == (["x"], [3], 2)
     assert not {"n", "temperature"} & body.keys()
     path, body = calls[None]
-    assert (path, body["prompt"], body["max_tokens"], body["ignore_eos"]) == ("/v1/completions", "Once", 4, True)
+    assert (path, body["prompt"], body["max_tokens"], body["ignore_eos"]) == (
+        "/v1/completions",
+        "Once",
+        4,
+        True,
+    )
     *_, beams, unreadable = results_of(events)
     assert "`num_beams` is Treadle's own" in beams.error and unreadable.error == "bad line"
 

@@ -1,4 +1,4 @@
-"""Placing, moving and rerunning jobs. The replicas here are real engines, in this process instead of Ray's."""
+"""Placing, moving and rerunning jobs. The replicas are real engines, in this process instead of Ray's."""
 
 from collections import Counter
 from contextlib import closing

@@ -76,7 +76,7 @@ class Relay(Source):
         self._thread.join(CLOSE_WAIT_S)
 
     async def _connect(self, tasks: asyncio.TaskGroup) -> None:
-        """Publishes `Ready`, or raises. An error in one of `tasks` fails the source, and closing ends them."""
+        """Publishes `Ready`, or raises. An error in one of `tasks` fails the source; closing ends them."""
         raise NotImplementedError
 
     async def _disconnect(self) -> None:

@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from msgspec.structs import replace
@@ -30,6 +30,11 @@ from treadle.runs.resume import Ledger, probe_of
 NAP_S = 0.05
 RELEASES_AT_A_TIME = 1000
 _JOB_NAMED = re.compile(r"(?<=\bjob )\d+")
+
+
+def renumbered(reason: str, numbers: Mapping[int, int]) -> str:
+    """A reason for waiting may name another job, by its source's number."""
+    return _JOB_NAMED.sub(lambda match: str(numbers.get(int(match[0]), match[0])), reason)
 
 
 class Run:
@@ -178,7 +183,7 @@ class Run:
                 self._unseen.append(replace(event, job=job))
 
     def _renumbered(self, reason: str) -> str:
-        return _JOB_NAMED.sub(lambda match: str(self._flying.get(int(match[0]), match[0])), reason)
+        return renumbered(reason, self._flying)
 
     def _send_trials(self) -> None:
         ledger = self.ledger

@@ -28,4 +28,6 @@ def key_for(url: str) -> str | None:
     host = urlsplit(url).hostname or ""
     openai = urlsplit(os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com")
     trusted = is_loopback(host) or urlsplit(url)[:2] == openai[:2]
-    return checked_key(os.environ.get(KEY_VARIABLE) or (os.environ.get("OPENAI_API_KEY") if trusted else None))
+    return checked_key(
+        os.environ.get(KEY_VARIABLE) or (os.environ.get("OPENAI_API_KEY") if trusted else None)
+    )

@@ -25,7 +25,12 @@ TOLD = (
     "preemptions",
     "queue_s",
 )
-_TAKEN_OVER = [*TOLD, "request", "adapter", *(name for name in Result.__struct_fields__ if "logprobs" in name)]
+_TAKEN_OVER = [
+    *TOLD,
+    "request",
+    "adapter",
+    *(name for name in Result.__struct_fields__ if "logprobs" in name),
+]
 
 
 class AttemptError(Exception):
@@ -111,13 +116,13 @@ class Answer:
         *lines, self._partial_line = self._partial_line.split(b"\n")
         for line in lines:
             name, _, value = line.partition(b":")
-            if name == b"data" and value.strip() not in (b"", b"[DONE]"):
+            if name == b"data" and bytes(value.strip()) not in (b"", b"[DONE]"):
                 yield from self._chunk(value, now)
 
     def fields(self, released: float, now: float) -> dict[str, Any]:
         """Those of the result. Its times are the ones seen here, so they include the network's."""
         times, told = self.times or [now], self._told
-        fields = {"text": "".join(self._texts), "request": self._request.to_fields()} | told
+        fields: dict[str, Any] = {"text": "".join(self._texts), "request": self._request.to_fields(), **told}
         if self._logprobs and None not in self._logprobs:
             fields.setdefault("logprobs", self._logprobs)
         if "queue_s" in told:
@@ -145,7 +150,9 @@ class Answer:
                     yield Prefilled(self._job, prompt, prompt, told.get("cached_tokens", 0), now)
                 self.times.append(now)
                 self._texts.append(text)
-                counts = (told.get(name, 0) for name in ("new_tokens", "draft_tokens", "accepted_draft_tokens"))
+                counts = (
+                    told.get(name, 0) for name in ("new_tokens", "draft_tokens", "accepted_draft_tokens")
+                )
                 yield Generated(self._job, text, next(counts), next(counts), next(counts), now)
             if (scores := choice.logprobs) and self._request.logprobs:
                 self._logprobs += scores.token_logprobs or [each.logprob for each in scores.content or []]

@@ -217,12 +217,15 @@ class Remote(Relay):
                 raise AttemptError("stream", "the stream broke off") from None
             # Other errors' own words can include the request's headers.
             known = isinstance(error, OSError | aiohttp.ServerDisconnectedError)
-            raise AttemptError("connection", f"no connection: {error if known else type(error).__name__}") from None
+            raise AttemptError(
+                "connection", f"no connection: {error if known else type(error).__name__}"
+            ) from None
 
     @asynccontextmanager
     async def _unless_silent(self) -> AsyncIterator[None]:
         """A job may wait in a server's queue for any time, as long as the server is answering others."""
         limit, began = self._patience.silence_s, perf_counter()
+        timer: asyncio.TimerHandle
 
         def look() -> None:
             nonlocal timer

@@ -15,6 +15,7 @@ from treadle.events import (
     Failed,
     Finished,
     Generated,
+    JobEvent,
     Loading,
     Placed,
     Prefilled,
@@ -99,7 +100,9 @@ class Replicas(Relay):
                     if self._working and patience.when() is None:
                         patience.reschedule(self._loop.time() + STRAGGLERS_S)
         each = [replica.ready for replica in self._working if replica.ready]
-        totals = {name: sum(getattr(ready, name) for ready in each) for name in ("threads", "pages", "max_batch")}
+        totals = {
+            name: sum(getattr(ready, name) for ready in each) for name in ("threads", "pages", "max_batch")
+        }
         self._started_at = perf_counter()
         self._publish(replace(each[0], time=self._started_at, replicas=self._count, **totals))
 
@@ -209,7 +212,7 @@ class Replicas(Relay):
             elif isinstance(event, Loading | Failed):
                 if replica.number == min(self._alive) and not self._working:
                     yield event
-            elif job := replica.jobs.get(event.job):
+            elif isinstance(event, JobEvent) and (job := replica.jobs.get(event.job)):
                 number, released = job.submission.job, max(job.submission.released, self._started_at)
                 if isinstance(event, Generated | Prefilled):
                     replica.unstarted.discard(event.job)
@@ -233,9 +236,14 @@ class Replicas(Relay):
                         faults=job.faults,
                     )
                     yield Finished(number, result, event.time + offset)
+                else:
+                    yield replace(event, job=number)
 
     def _enlist(self, replica: _Replica, ready: Ready) -> None:
-        if any(other.ready and other.ready.engine.checkpoint != ready.engine.checkpoint for other in self._working):
+        if any(
+            other.ready and other.ready.engine.checkpoint != ready.engine.checkpoint
+            for other in self._working
+        ):
             raise OptionError(f"{self._model} is not the same model on every node")
         replica.ready = ready
         self._roll_call.set()
@@ -252,5 +260,7 @@ class Replicas(Relay):
             cached_pages=sum(each.cached_pages for each in latest),
             queue_reason=next(filter(None, reasons), ""),
             time=step.time + replica.clock_offset,
+            batch=[(replica.numbers[own], *rows) for own, *rows in step.batch if own in replica.numbers],
+            admitted=[replica.numbers[own] for own in step.admitted if own in replica.numbers],
             gpus=tuple(gpu for each in latest for gpu in each.gpus),
         )

@@ -209,7 +209,9 @@ def _check_limits(request: Request, prompts: int, body_bytes: int, settings: Set
             raise RequestError(f"`{name}` can have at most {limits.MAX_ITEMS[name]} entries on this server")
     samples = len(request.samples())
     if prompts * samples > settings.max_queue:
-        raise ApiError(413, f"the call makes {prompts * samples:,} jobs; the queue holds {settings.max_queue:,}")
+        raise ApiError(
+            413, f"the call makes {prompts * samples:,} jobs; the queue holds {settings.max_queue:,}"
+        )
     # Every job checks its settings and tokenises its prompt for itself, between the engine's steps.
     settings_bytes = len(msgspec.json.encode((fields, request.meta)))
     if samples * (body_bytes + (prompts - 1) * settings_bytes) > limits.MAX_BODY_BYTES:

@@ -21,7 +21,7 @@ class Journal:
         for record in file:
             if (earlier := record.run).settings != _SETTINGS:
                 raise OutputFileError(
-                    f"{file.name} holds the results of a run. Choose another file with -o, or pass --overwrite"
+                    f"{file.name} holds a run's results. Choose another file with -o, or pass --overwrite"
                 )
             self._place = replace(self._place, id=earlier.id, sitting=earlier.sitting + 1)
 

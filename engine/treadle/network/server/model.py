@@ -10,7 +10,6 @@ from treadle.errors import RequestError
 from treadle.events import Ready
 from treadle.network.server.settings import Settings
 from treadle.preparation import Preparer
-from treadle.preparation.prompts import conversation
 from treadle.request import Request
 
 
@@ -26,12 +25,10 @@ class Model:
         self._special = {token: name for name, token in self.tokenizer.special_ids.items()}
 
     def encode(self, request: Request, add_special_tokens: bool) -> list[int]:
-        """Unlike a prompt, the text may be empty or longer than the context."""
+        """Unlike a prompt, a plain text may be empty or longer than the context."""
         if request.messages is None:
             return self.tokenizer.encode(request.prompt or "", add_special_tokens)
-        if self.tokenizer.template is None:
-            raise RequestError("the model has no chat template")
-        return self.tokenizer.encode(self.tokenizer.template.render(conversation(request)), False)
+        return self.preparer.prepare(replace(request, occurrence=0)).token_ids
 
     def decode(self, tokens: Sequence[int]) -> str:
         if tokens and max(tokens) >= self._vocabulary.size:
