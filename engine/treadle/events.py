@@ -75,6 +75,10 @@ class Result(Struct, frozen=True, kw_only=True):
     absent: list[str] = []  # fields that a server did not tell: at their defaults here, and null in a file
     engine: Provenance
 
+    def told(self, name: str) -> Any:
+        """A field's value, or None if it is absent."""
+        return None if name in self.absent else getattr(self, name)
+
     def inspection_order(self, key: int = 0) -> Inspect:
         fields = {name: getattr(self, name) for name in ("request", "token_ids", "drafted", "finish_reason")}
         return Inspect(key=key, **fields)
@@ -282,6 +286,7 @@ class Source(Protocol):
 
     def debug(self, command: Command) -> None:
         """Only a source with an engine of its own obeys."""
+        return
 
     def poll(self, timeout: float = 0.0) -> list[Event]:
         """The events since the last call, in order. Waits up to `timeout` seconds if there are none."""

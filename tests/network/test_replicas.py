@@ -119,7 +119,9 @@ def test_a_pause_goes_with_a_job_to_its_next_replica(tiny_model):
         if type(event) is Placed:
             homes.append(event.replica)
         elif type(event) is Waiting and event.paused:
-            cluster.dead.add(homes[0]) if len(homes) == 1 else both.cancel(1)
+            cluster.dead.add(homes[0])
+            if len(homes) > 1:
+                both.cancel(1)
 
     with replicas(tiny_model, cluster) as both:
         both.pause(both.submit(Request(prompt="Hi", max_new_tokens=2000, ignore_eos=True)))

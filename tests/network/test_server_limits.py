@@ -12,10 +12,10 @@ import pytest
 from network.serving import OPTIONS, serving, wait_until
 from treadle.errors import OptionError
 from treadle.events import Finished, Generated, Queued
+from treadle.network.arrivals import Arrived
 from treadle.network.server import completions
 from treadle.network.server.server import Server
 from treadle.network.server.settings import MAX_BODY_BYTES, Settings
-from treadle.network.server.switchboard import Arrived
 from treadle.worker import Worker
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the package's word on /v1/completions

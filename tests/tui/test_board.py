@@ -2,8 +2,8 @@ import pytest
 
 from treadle.events import Failed, Waiting
 from treadle.request import Request
-from treadle_tui.board import JOBS_REMEMBERED
 from treadle_tui.pace import recent
+from treadle_tui.run_board import JOBS_REMEMBERED
 from tui.sessions import scripted_session
 
 

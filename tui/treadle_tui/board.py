@@ -1,6 +1,7 @@
 """The state of a run, folded from its events. Every mode draws from this."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable
 
@@ -10,37 +11,35 @@ from treadle.events import (
     Finished,
     Generated,
     Loading,
+    Placed,
     Prefilled,
     Queued,
     Ready,
     Stepped,
     Waiting,
 )
-from treadle.request import Request
+from treadle.request import Request, Unreadable
 from treadle.runs.report import ratio
-from treadle.runs.run import Run
 from treadle_tui.job import Job
-from treadle_tui.pace import Pace, expected_tokens
-from treadle_tui.ranks import Ranks
-
-# More than any screen shows.
-JOBS_REMEMBERED = 300
+from treadle_tui.pace import Pace, expected_tokens, recent
+from treadle_tui.ranks import ByJob, Ranks
 
 
-class Board:
+class Board(ABC):
     """Totals are kept up as events arrive, so that nothing here costs more with more jobs.
 
-    Only jobs that the source holds are in memory. The others are made when they are asked for,
-    from their ticket or from the results file, so a run of any length stays the same size.
+    A subclass knows which jobs there are, and keeps those that the source does not hold.
     """
 
-    def __init__(self, model: str, run: Run):
+    def __init__(
+        self, model: str, clock: Callable[[], float], total: int, stage_of: ByJob[str], ranks: Ranks
+    ):
         self.model = model
-        self.run = run
-        self.total = len(run.tickets)
-        self.stage_of = ["waiting"] * (self.total + 1)  # by a job's number
-        self.stages = Counter(waiting=self.total)
-        self.ranks = Ranks(self.total)
+        self.clock = clock
+        self.total = total
+        self.stage_of = stage_of
+        self.stages = Counter(waiting=total)
+        self.ranks = ranks
         self.on_move: Callable[[int], None] = lambda _: None  # takes a job whose stage has changed
         self.loading: Loading | None = None
         self.ready: Ready | None = None
@@ -49,18 +48,18 @@ class Board:
         self.pace = Pace(0.0)
         self.finished = 0
         self.output_tokens = 0
+        self.uncounted = False  # whether a server has given text without saying how many tokens it is
         self.started_prompt_tokens = 0
         self.cached_tokens = 0
         self.draft_tokens = 0
         self.accepted_draft_tokens = 0
         self.preemptions = 0
-        requests = [ticket.request for ticket in run.tickets]
-        self.longest_id = max(len(request.id or "") for request in requests)
-        self.most_samples = max(request.n if isinstance(request, Request) else 1 for request in requests)
+        self.longest_id = 0
+        self.most_samples = 1
+        self.most_replicas = 0
         self.longest_prompt = 0
         self.longest_output = 0
         self._live: dict[int, Job] = {}
-        self._remembered: dict[int, Job] = {}
         self._last_finish = 0.0
         self._early_stops = 0
         # The jobs that the engine has accepted and not finished, and the most work that they can need.
@@ -68,26 +67,29 @@ class Board:
         self._prompt_left = 0
         self._output_left = 0
         self._ever_accepted: Counter[str] = Counter()
-        for number in filter(run.ledger.has, range(1, self.total + 1)):
-            self._resumed(number)
 
-    def job(self, number: int) -> Job:
-        if job := self._live.get(number) or self._remembered.get(number):
-            return job
-        ticket = self.run.tickets[number - 1]
-        if self.stage_of[number] == "waiting":
-            return Job(number, ticket.id, ticket.request)
-        return self._remember(Job.finished_earlier(number, ticket, self.run.ledger.read(number)))
+    @abstractmethod
+    def job(self, number: int) -> Job: ...
 
+    @abstractmethod
+    def given(self, number: int) -> Request | Unreadable:
+        """A job's request before the source resolved it."""
+
+    @abstractmethod
     def words(self, number: int) -> str:
         """What a filter searches: a job's id, prompt, extra columns, answer and error."""
-        ticket = self.run.tickets[number - 1]
-        job = self._live.get(number) or Job(number, ticket.id, ticket.request)
-        parts = [job.id, *(text for _, text in job.turns()), *map(str, job.request.meta.values()), job.text]
-        if number not in self._live and self.stage_of[number] != "waiting":
-            record = self.run.ledger.read(number)
-            parts += [record.text, record.error or ""]
-        return "\n".join(parts)
+
+    @abstractmethod
+    def why_held(self, number: int) -> str:
+        """Why a job has not reached the source, or "" if it has."""
+
+    @abstractmethod
+    def headline(self) -> str:
+        """What the title says before its facts about the engine, if anything."""
+
+    @abstractmethod
+    def _remember(self, job: Job) -> Job:
+        """Takes a job that has finished."""
 
     def fold(self, events: Iterable[Event]) -> list[Job]:
         """Returns the jobs that finished."""
@@ -105,6 +107,8 @@ class Board:
                     self._waiting(self._hold(event.job), event)
                 case Queued():
                     self._queued(self._hold(event.job), event)
+                case Placed():
+                    self._hold(event.job).replica = event.replica
                 case Finished():
                     finished.append(self._hold(event.job))
                     self._finished(finished[-1], event)
@@ -112,11 +116,13 @@ class Board:
                     self.loading = event
                 case Ready():
                     self.ready = event
+                    self.most_replicas = max(self.most_replicas, event.replicas)
+                    self.model = event.engine.model if event.engine.url else self.model
                     self.pace = Pace(event.time)
                 case Failed():
                     self.failure = event
-        if self.ready and not self.over and self._accepted == self.stages["paused"]:
-            self.pace.rest(self.run.clock(), self.output_tokens)
+        if self.ready and not self.over and (self.remote or self._accepted == self.stages["paused"]):
+            self.pace.rest(self.clock(), self.output_tokens)
         return finished
 
     @property
@@ -124,8 +130,21 @@ class Board:
         return self.failure is not None or self.finished == self.total
 
     @property
+    def remote(self) -> bool:
+        """Whether the jobs run on a server, whose steps and cache cannot be seen."""
+        return bool(self.ready and self.ready.engine.url)
+
+    @property
     def running(self) -> int:
         return self.stages["prefill"] + self.stages["generating"]
+
+    def output_rate(self) -> float | None:
+        """Of late, or once the run is over, of all of it."""
+        if self.uncounted or (self.remote and not self.output_tokens):
+            return None
+        if self.over:
+            return ratio(self.output_tokens, self.elapsed(self.clock()))
+        return recent(self.pace.output_rates)
 
     @property
     def hit_rate(self) -> float | None:
@@ -139,7 +158,7 @@ class Board:
         """The reason that a job gets no work, or "" if it does."""
         if job.reason or job.stage != "waiting":
             return job.reason
-        if job.queued_at is None and (held := self.run.why_held(job.number)):
+        if job.queued_at is None and (held := self.why_held(job.number)):
             return held
         return (self.last_step and self.last_step.queue_reason) or "in the queue"
 
@@ -169,23 +188,9 @@ class Board:
             job = self._live[number] = self.job(number)
         return job
 
-    def _remember(self, job: Job) -> Job:
-        if len(self._remembered) == JOBS_REMEMBERED:
-            del self._remembered[next(iter(self._remembered))]
-        self._remembered[job.number] = job
-        return job
-
-    def _resumed(self, number: int) -> None:
-        record = self.run.ledger.read(number)
-        self.finished += 1
-        self.longest_prompt = max(self.longest_prompt, record.prompt_tokens)
-        self.longest_output = max(self.longest_output, record.request.get("max_new_tokens", 0))
-        self.ranks.finish(number, record)
-        self._set_stage(number, record.finish_reason)
-
     def _queued(self, job: Job, event: Queued) -> None:
         job.id, job.request, job.queued_at = event.id, event.request, event.time
-        job.prompt_tokens = event.prompt_tokens
+        job.prompt_tokens, job.remote = event.prompt_tokens, self.remote
         job.max_new_tokens = event.request.max_new_tokens
         self._set_progress(job, 0, event.prompt_tokens)
         self.longest_prompt = max(self.longest_prompt, job.prompt_tokens)
@@ -200,24 +205,33 @@ class Board:
             job.preemptions += 1
             self.preemptions += 1
             self._set_progress(job, 0, job.prompt_tokens + job.new_tokens)
+        if event.restarted:
+            job.text, job.first_token_at = "", None
+            self._set_counts(job, 0, 0, 0)
+            self._set_progress(job, 0, job.prompt_tokens)
         if event.paused:
             self._move(job, "paused")
-        elif event.preempted or job.stage == "paused":
+        elif event.preempted or event.restarted or job.stage == "paused":
             self._move(job, "waiting")
 
     def _prefilled(self, job: Job, event: Prefilled) -> None:
         if job.started_at is None:
             # The event comes at the end of a step, and the job was admitted at its start.
             job.started_at = max(self.last_step.time if self.last_step else 0.0, job.queued_at or 0.0)
-            job.cached_tokens = event.cached
-            self.cached_tokens += event.cached
-            self.started_prompt_tokens += job.prompt_tokens
+            if job.remote:
+                job.prompt_tokens = event.total
+            else:
+                self._count_hits(job, event.cached)
         job.reason = ""
         self._set_progress(job, event.computed, event.total)
         self._move(job, "prefill")
 
     def _generated(self, job: Job, event: Generated) -> None:
+        if job.stage == "generating" or job.new_tokens:
+            self.pace.token_gaps.add(event.time - job.last_token_at)
         if job.stage != "generating":
+            if job.started_at is None:
+                job.started_at = event.time
             self._move(job, "generating")
             self._set_progress(job, job.prompt_tokens, job.prompt_tokens)
             if job.first_token_at is None:
@@ -225,14 +239,19 @@ class Board:
                 self.pace.first_tokens.add(event.time - (job.queued_at or event.time))
         job.reason = ""
         job.text += event.text
-        if job.new_tokens:
-            self.pace.token_gaps.add(event.time - job.last_token_at)
         job.last_token_at = event.time
         self._set_counts(job, event.new_tokens, event.draft_tokens, event.accepted_draft_tokens)
 
     def _finished(self, job: Job, event: Finished) -> None:
         result = event.result
         job.keep(result)
+        if job.remote and result.prompt_tokens:
+            job.prompt_tokens = result.prompt_tokens
+            self.longest_prompt = max(self.longest_prompt, job.prompt_tokens)
+            self._set_progress(job, job.prompt_tokens, job.prompt_tokens)
+            if "cached_tokens" not in result.absent:
+                self._count_hits(job, result.cached_tokens)
+        self.uncounted |= "new_tokens" in result.absent and bool(result.text)
         self._set_counts(job, result.new_tokens, result.draft_tokens, result.accepted_draft_tokens)
         self.ranks.finish(job.number, result)
         self._move(job, result.finish_reason)
@@ -244,6 +263,11 @@ class Board:
             self._output_left -= job.max_new_tokens - job.new_tokens
         self.finished += 1
         self._last_finish = event.time
+
+    def _count_hits(self, job: Job, cached: int) -> None:
+        job.cached_tokens = cached
+        self.cached_tokens += cached
+        self.started_prompt_tokens += job.prompt_tokens
 
     def _move(self, job: Job, stage: str) -> None:
         if stage != job.stage:

@@ -2,18 +2,21 @@
 
 import io
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from treadle.errors import OptionError, TreadleError
+from treadle.network.server.settings import Settings
+from treadle.network.system import KEY_VARIABLE, checked_key, require
 from treadle.options import DEFAULT_MODEL
 from treadle.runs.export import ExportFormat
 from treadle.runs.files.prompts import PromptSet, Reading
 from treadle.runs.schedule import Load
 from treadle.runs.synthetic import DEFAULT_COUNT, synthetic_entries
-from treadle_tui import run_flags, terminal
+from treadle_tui import run_flags, sources, terminal
 from treadle_tui.flags import engine_options, job_defaults, single_job, with_field_flags
 from treadle_tui.launch import Mode, Outputs, launch
 from treadle_tui.plan import Plan, check_paths, read_prompt_sets
@@ -27,6 +30,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+USUAL = Settings(model=DEFAULT_MODEL)
+ModelFlag = Annotated[
+    str | None, typer.Option("--model", "-m", help="A hub name or a folder.", show_default=DEFAULT_MODEL)
+]
+UiFlag = Annotated[Mode, typer.Option(help="With no terminal, dashboard becomes lines.")]
+
 
 @app.command()
 @with_field_flags
@@ -35,8 +44,8 @@ def run(
         list[str] | None,
         typer.Argument(metavar="FILE", help="Text, JSON, JSONL, CSV, TSV or Parquet; - is stdin."),
     ] = None,
-    model: Annotated[str, typer.Option("--model", "-m", help="A hub name or a folder.")] = DEFAULT_MODEL,
-    ui: Annotated[Mode, typer.Option(help="With no terminal, dashboard becomes lines.")] = "dashboard",
+    model: ModelFlag = None,
+    ui: UiFlag = "dashboard",
     output: Annotated[
         Path | None,
         typer.Option(
@@ -67,11 +76,19 @@ def run(
     goodput: run_flags.Goodput = None,
     metric_percentiles: run_flags.Percentiles = run_flags.DEFAULT_PERCENTILES,
     by: run_flags.By = None,
+    url: sources.Url = None,
+    replicas: sources.ReplicaCount = None,
+    ray_address: sources.RayAddress = None,
     **flags: Any,
 ) -> None:
     """Run prompt files, or with none the bundled stress set. The same command resumes a run."""
     files, options, defaults, job = files or [], engine_options(flags), job_defaults(flags), single_job(flags)
     questions = run_flags.questions(goodput, metric_percentiles, by)
+    destination = sources.destination(url, replicas, ray_address, options)
+    if dry_run and url:
+        raise OptionError(
+            "--dry-run shows prompts as Treadle's own engine would see them, so it takes no --url"
+        )
     load = Load(
         levels=run_flags.levels(request_rate, max_concurrency),
         burstiness=run_flags.checked_burstiness(burstiness),
@@ -94,13 +111,57 @@ def run(
         raise OptionError("--prefix-len belongs to the prompts of --input-len")
     else:
         prompt_sets = read_prompt_sets(files, job, Reading(defaults, file_format, field))
-    plan = Plan(model, options, prompt_sets, defaults, load)
+    plan = Plan(destination.model(model), options, prompt_sets, defaults, load, destination)
     if dry_run:
         from treadle_tui.dry_run import print_prompts
 
         raise typer.Exit(print_prompts(plan))
     check_paths(files, "a prompt file", {"--output": output, "--report": report_file, "--html": html})
     raise typer.Exit(launch(plan, Outputs(output, report_file, html, questions, overwrite, retry_errors), ui))
+
+
+@app.command()
+@partial(with_field_flags, single_job=False)
+def serve(
+    model: ModelFlag = None,
+    ui: UiFlag = "dashboard",
+    host: Annotated[str, typer.Option(help="Any address but loopback needs a key.")] = USUAL.host,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = USUAL.port,
+    api_key: Annotated[
+        str | None, typer.Option(envvar=KEY_VARIABLE, help="What clients must send as their bearer token.")
+    ] = None,
+    served_model_name: Annotated[str | None, typer.Option(help="What clients call the model.")] = None,
+    adapter: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=FOLDER", help="A LoRA adapter that clients may name.")
+    ] = None,
+    max_queue: Annotated[
+        int, typer.Option(min=1, help="The most jobs, running or waiting. More are answered with 429.")
+    ] = USUAL.max_queue,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Add each result to this file. By default, keep none."),
+    ] = None,
+    overwrite: run_flags.Overwrite = False,
+    report_file: run_flags.ReportFlag = None,
+    **flags: Any,
+) -> None:
+    """Serve the OpenAI API, and show every client's jobs. The flags of jobs are defaults for their calls."""
+    require("serve", "treadle serve", "starlette", "uvicorn", "httptools", "prometheus_client")
+    from treadle_tui import serve
+
+    settings = Settings(
+        model=model or DEFAULT_MODEL,
+        options=engine_options(flags),
+        name=served_model_name,
+        host=host,
+        port=port,
+        api_key=checked_key(api_key),
+        max_queue=max_queue,
+        adapters=serve.named_adapters(adapter or []),
+        defaults=job_defaults(flags),
+    )
+    check_paths([], "", {"--output": output, "--report": report_file})
+    raise typer.Exit(serve.launch(settings, output, report_file, overwrite, ui))
 
 
 @app.command()

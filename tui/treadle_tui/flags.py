@@ -141,14 +141,14 @@ _TYPES_ON_A_COMMAND_LINE = dict.fromkeys(_REPEATED_FLAGS, list[str]) | dict.from
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
-def with_field_flags(command: Command) -> Command:
+def with_field_flags(command: Command, single_job: bool = True) -> Command:
     """Gives a command every flag in the tables. It receives them as `**flags`."""
     signature = inspect.signature(command)
     own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
     added = [
         *_parameters("Engine", ENGINE_FLAGS, Options),
         *(each for panel in JOB_PANELS.items() for each in _parameters(*panel, Request, Sampling)),
-        *_parameters("One job, without a file", SINGLE_JOB_FLAGS, Request),
+        *_parameters("One job, without a file", SINGLE_JOB_FLAGS if single_job else {}, Request),
     ]
     command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
     command.__annotations__ |= {each.name: each.annotation for each in added}

@@ -39,6 +39,8 @@ class Job(Struct, gc=False):
     accepted_draft_tokens: int = 0
     preemptions: int = 0
     text: str = ""
+    replica: int | None = None
+    remote: bool = False  # on a server, which tells its counts late or never
     queued_at: float | None = None
     started_at: float | None = None
     first_token_at: float | None = None
@@ -55,6 +57,7 @@ class Job(Struct, gc=False):
                 job.request, job.max_new_tokens = replace(resolved, meta=result.meta), resolved.max_new_tokens
         for name in _COPIED:
             setattr(job, name, getattr(result, name))
+        job.remote = result.engine.url is not None
         job.stage, job.to_compute = result.finish_reason, result.prompt_tokens
         if result.new_tokens or result.finish_reason not in {"error", "cancelled"}:
             job.computed, job.started_at, job.first_token_at = result.prompt_tokens, 0.0, 0.0
@@ -65,6 +68,13 @@ class Job(Struct, gc=False):
         lists = dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"))
         self.result = replace(result, prompt_token_ids=[], token_ids=[], itl_ms=[], request={}, **lists)
         self.id, self.text, self.reason = result.id, result.text, ""
+        self.replica = result.replica
+
+    def told(self, name: str) -> int | None:
+        """One of its counts, or None if that is absent."""
+        count: int = getattr(self, name)
+        absent = name in self.result.absent if self.result else self.remote and not count
+        return None if absent else count
 
     @property
     def choice(self) -> str:
@@ -95,16 +105,26 @@ class Job(Struct, gc=False):
     def timings(self, now: float) -> tuple[float | None, float | None, float | None]:
         """Seconds in the queue, in prefill and in decode: so far, or None for a stage not reached."""
         if self.result:
-            return self.result.queue_s, self.result.prefill_s, self.result.decode_s
+            return self.result.told("queue_s"), self.result.prefill_s, self.result.decode_s
 
         def between(start: float | None, end: float | None) -> float | None:
             return None if start is None else max(0.0, (now if end is None else end) - start)
 
+        if self.remote:  # the time to the first token is all that can be seen from here
+            return None, between(self.queued_at, self.first_token_at), between(self.first_token_at, None)
         return (
             between(self.queued_at, self.started_at),
             between(self.started_at, self.first_token_at),
             between(self.first_token_at, None),
         )
+
+    def words(self) -> list[str]:
+        return [
+            self.id,
+            *(text for _, text in self.turns()),
+            *map(str, self.request.meta.values()),
+            self.text,
+        ]
 
     def turns(self) -> list[tuple[str, str]]:
         """The prompt as (role, text) pairs. The role is "" where the prompt is not a chat."""

@@ -17,7 +17,6 @@ from treadle.runs.report import Questions, Report, look_up
 from treadle.runs.results import ResultsFile
 from treadle.runs.resume import Ledger, run_settings
 from treadle.runs.run import Run
-from treadle.worker import Worker
 from treadle_tui import terminal
 from treadle_tui.board import Board
 from treadle_tui.plan import Plan, extra_columns_note
@@ -69,9 +68,9 @@ def launch(plan: Plan, outputs: Outputs, mode: Mode) -> ExitStatus:
         session = None
         try:
             if ledger.done < len(plan.tickets):
-                show = _view(mode, plan)
+                show = view(mode, extra_columns_note(plan.prompt_sets))
                 session = _start(plan, ledger)
-                _show(session, show, interruption)
+                watch(session, show, interruption)
         finally:
             if not outputs.results and ledger.done == len(plan.tickets):
                 home.mark_finished(file)
@@ -95,7 +94,7 @@ def _results_file(
 ) -> AbstractContextManager[ResultsFile]:
     if outputs.results:
         return ResultsFile(outputs.results, outputs.overwrite)
-    command = home.fingerprint(plan.model, settings, plan.tickets)
+    command = home.fingerprint(plan.model + (plan.destination.url or ""), settings, plan.tickets)
     name = plan.prompt_sets[0].name
     return home.file_at_home(name, command, afresh=outputs.overwrite, finished_too=outputs.retry_errors)
 
@@ -115,13 +114,14 @@ def _announce_resume(ledger: Ledger) -> None:
 
 
 def _start(plan: Plan, ledger: Ledger) -> Session:
-    sys.setswitchinterval(SWITCH_INTERVAL_S)
-    session = Session(Run(Worker(plan.model, plan.options), ledger), plan.model)
+    source = plan.destination.source(plan.model, plan.options)
+    session = Session(Run(source, ledger), plan.model or plan.destination.url or "")
     session.run.start()
     return session
 
 
-def _show(session: Session, show: View, interruption: Interruption) -> None:
+def watch(session: Session, show: View, interruption: Interruption) -> None:
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
     gc.freeze()  # spares every later collection, on the engine's thread too, a walk over all this
     try:
         show(session, interruption)
@@ -131,19 +131,19 @@ def _show(session: Session, show: View, interruption: Interruption) -> None:
         session.close()
 
 
-def _view(mode: Mode, plan: Plan) -> View:
+def view(mode: Mode, notice: str = "") -> View:
     # Each import takes a good part of the second that the first screen has.
     if mode == "dashboard":
         from treadle_tui.dashboard.app import show_dashboard
 
-        return partial(show_dashboard, notice=extra_columns_note(plan.prompt_sets))
+        return partial(show_dashboard, notice=notice)
     from treadle_tui.plain import PLAIN_VIEWS
 
     return PLAIN_VIEWS[mode]().show
 
 
 def _list_errors(board: Board) -> None:
-    failed = (number for number, stage in enumerate(board.stage_of) if stage == "error")
+    failed = (number for number in range(1, board.total + 1) if board.stage_of[number] == "error")
     for number in itertools.islice(failed, ERRORS_LISTED):
         terminal.complain(visible(board.job(number).error or ""))
     if (more := board.stages["error"] - ERRORS_LISTED) > 0:

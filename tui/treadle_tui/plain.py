@@ -10,11 +10,10 @@ from treadle.runs.report import ratio
 from treadle_tui import terminal
 from treadle_tui.board import Board
 from treadle_tui.job import Job
-from treadle_tui.pace import recent
 from treadle_tui.session import Session
 from treadle_tui.styles import styles_for
 from treadle_tui.terminal import Interruption
-from treadle_tui.text import bytes_done, clock, counted, draft_outcome, duration, rate, visible
+from treadle_tui.text import ABSENT, bytes_done, clock, counted, draft_outcome, duration, rate, visible, whole
 
 # Sleeping and then polling spares the engine a thread switch at every step.
 POLL_S = 0.1
@@ -68,7 +67,7 @@ class Lines(Quiet):
         excerpt = job.text[:EXCERPT_CHARACTERS] + ("…" if len(job.text) > EXCERPT_CHARACTERS else "")
         return (
             f"{self._out.bold(f'{visible(job.name):<12}')} {self._out.cyan(f'{job.stage:<11}')} "
-            f"{job.new_tokens:>5} tokens {rate(job.tokens_per_s):>5} tok/s  {visible(excerpt)}"
+            f"{whole(job.told('new_tokens')):>5} tokens {rate(job.tokens_per_s):>5} tok/s  {visible(excerpt)}"
         )
 
     def _write_status(self, board: Board) -> None:
@@ -77,7 +76,7 @@ class Lines(Quiet):
             fraction, status = _status(board, now)
             line = f"{'━' * round(BAR_CELLS * fraction):─<{BAR_CELLS}} {status}"[: self._err.width - 1]
             print(f"\r{line}{self._err.clear_eol}", end="", file=sys.stderr, flush=True)
-        elif now - self._logged_at >= LOGGED_STATUS_S:
+        elif now - self._logged_at >= LOGGED_STATUS_S and (board.finished < board.total or not board.ready):
             self._logged_at = now
             terminal.tell(_status(board, now)[1])
 
@@ -92,9 +91,12 @@ class Completions(Lines):
     def _describe(self, job: Job, board: Board) -> str:
         queue, prefill, decode = map(duration, job.timings(time.perf_counter()))
         drafts = draft_outcome(job.accepted_draft_tokens, job.draft_tokens)
+        if job.told("draft_tokens") is None:
+            drafts = ABSENT
         figures = (
-            f"{counted(job.new_tokens, 'new token')}, {rate(job.tokens_per_s)} tok/s; "
-            f"{counted(job.prompt_tokens, 'prompt token')}, {job.cached_tokens:,} cached\n"
+            f"{counted(job.told('new_tokens'), 'new token')}, {rate(job.tokens_per_s)} tok/s; "
+            f"{counted(job.told('prompt_tokens'), 'prompt token')}, "
+            f"{whole(job.told('cached_tokens'))} cached\n"
             f"queue {queue}, prefill {prefill}, decode {decode}; drafts {drafts}"
         )
         heading = self._out.bold(f"── {visible(job.name)} ── {job.stage}")
@@ -116,11 +118,11 @@ def _status(board: Board, now: float) -> tuple[float, str]:
         return fraction, f"{loading.stage}ing the model, {bytes_done(loading.done, loading.total)}"
     status = (
         f"{clock(board.elapsed(now))}  {board.finished:,}/{board.total:,} done, "
-        f"{board.running} running, {rate(recent(board.pace.output_rates))} tok/s"
+        f"{board.running} running, {rate(board.output_rate())} tok/s"
     )
     if (left := board.seconds_left()) is not None:
         status += f", about {clock(left + 1)} left"
-    return board.finished / board.total, status
+    return ratio(board.finished, board.total) or 0.0, status
 
 
 PLAIN_VIEWS = {"lines": Lines, "print": Completions, "quiet": Quiet}

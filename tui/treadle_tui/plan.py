@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from treadle.runs.files.layouts import read_record
 from treadle.runs.files.prompts import PromptSet, Reading, read_bundled_set, read_prompt_file, read_prompts
 from treadle.runs.schedule import Entry, Load, Ticket, schedule
 from treadle_tui import terminal
+from treadle_tui.sources import Destination
 from treadle_tui.text import counted
 
 COMMAND_LINE = "command line"
@@ -26,6 +27,7 @@ class Plan:
     prompt_sets: list[PromptSet]
     defaults: Mapping[str, Any]
     load: Load
+    destination: Destination = field(default_factory=Destination)
 
     @cached_property
     def entries(self) -> list[Entry]:

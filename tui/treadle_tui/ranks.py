@@ -2,10 +2,13 @@
 
 import math
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Protocol, Self, TypeVar
 
 from treadle.events import Result
 from treadle.runs.report import ratio
+
+Value = TypeVar("Value")
 
 # In these orders running jobs come first and waiting ones last, with the finished between them.
 _FIGURES: dict[str, Callable[[Result], float]] = {
@@ -18,11 +21,33 @@ _FIGURES: dict[str, Callable[[Result], float]] = {
 ORDERS = ("activity", "number", *_FIGURES)
 
 
+class ByJob(Protocol[Value]):
+    """A value for each job's number: an array for a run, and `Sparse` where jobs come and go."""
+
+    def __getitem__(self, number: int, /) -> Value: ...
+
+    def __setitem__(self, number: int, value: Value, /) -> None: ...
+
+
+class Sparse(dict[int, Value]):
+    def __init__(self, default: Value, values: Mapping[int, Value] | None = None):
+        super().__init__(values or {})
+        self._default = default
+
+    def __missing__(self, number: int) -> Value:
+        return self._default
+
+
 class Ranks:
-    def __init__(self, jobs: int):
+    def __init__(self, jobs: int, columns: Mapping[str, ByJob[float]]):
+        """No job has a number above `jobs`."""
         self._jobs = jobs
         self._finished = 0
-        self.columns = {name: array("f", [math.inf]) * (jobs + 1) for name in ORDERS}
+        self.columns = columns
+
+    @classmethod
+    def for_run(cls, jobs: int) -> Self:
+        return cls(jobs, {name: array("f", [math.inf]) * (jobs + 1) for name in ORDERS})
 
     def activate(self, number: int, active: bool) -> None:
         self.columns["activity"][number] = self._jobs + number if active else math.inf

@@ -1,10 +1,13 @@
 """One run, as a front end holds it."""
 
+from collections.abc import Sequence
 from enum import IntEnum
+from typing import Any, Protocol
 
 from treadle.runs.run import Run
 from treadle_tui.board import Board
 from treadle_tui.job import Job
+from treadle_tui.run_board import RunBoard
 
 
 class ExitStatus(IntEnum):
@@ -14,11 +17,30 @@ class ExitStatus(IntEnum):
     INTERRUPTED = 130
 
 
+class Feed(Protocol):
+    """Where a session's events come from and its commands go: a `Run`, or a server's `Traffic`."""
+
+    def poll(self) -> Sequence[Any]: ...
+
+    def cancel(self, job: int) -> None: ...
+
+    def pause(self, job: int) -> None: ...
+
+    def resume(self, job: int) -> None: ...
+
+    def start(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Session:
+    run: Feed
+    board: Board
+
     def __init__(self, run: Run, model: str):
         """Make it before the run starts."""
         self.run = run
-        self.board = Board(model, run)
+        self.board = RunBoard(model, run)
 
     def update(self) -> list[Job]:
         """Takes in what has happened since the last call, and returns the jobs that finished."""

@@ -60,5 +60,9 @@ def draft_outcome(accepted: int, drafted: int) -> str:
     return f"{accepted:,} of {drafted:,} accepted, {percent(accepted / drafted)}" if drafted else "none"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def whole(count: int | None) -> str:
+    return ABSENT if count is None else f"{count:,}"
+
+
+def counted(count: int | None, noun: str) -> str:
+    return f"{whole(count)} {noun}{'' if count == 1 else 's'}"

@@ -50,7 +50,7 @@ def _csv(records: Iterator[Record], columns: list[str]) -> Iterator[bytes]:
     yield b"\xef\xbb\xbf"  # or Excel takes the file for a legacy encoding
     yield line(own + [f"meta.{name}" if name in own else name for name in columns])
     for record in records:
-        names, figures = ([getattr(record, name) for name in part] for part in (_CSV_NAMES, _CSV_FIGURES))
+        names, figures = ([record.told(name) for name in part] for part in (_CSV_NAMES, _CSV_FIGURES))
         yield line([*names, str(record.run.load), _prompt(record), *figures, *map(record.meta.get, columns)])
 
 
@@ -97,19 +97,24 @@ def _batch_line(number: int, choices: list[Record]) -> dict[str, Any]:
     first = completed[0]
     chat = not (first.request.get("raw") and "prompt" in first.request) and "token_ids" not in first.request
     new_tokens = sum(record.new_tokens for record in completed)
+    usage = {
+        "prompt_tokens": first.prompt_tokens,
+        "completion_tokens": new_tokens,
+        "total_tokens": first.prompt_tokens + new_tokens,
+        "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
+    }
     body = {
         "id": f"{'chatcmpl' if chat else 'cmpl'}-{number}",
         "object": "chat.completion" if chat else "text_completion",
         "created": int(first.released_at),
         "model": first.engine.model,
         "choices": [_choice(record, chat) for record in completed],
-        "usage": {
-            "prompt_tokens": first.prompt_tokens,
-            "completion_tokens": new_tokens,
-            "total_tokens": first.prompt_tokens + new_tokens,
-            "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
-        },
+        "usage": usage,
     }
+    if "new_tokens" in first.absent:
+        del body["usage"]
+    elif "cached_tokens" in first.absent:
+        del usage["prompt_tokens_details"]
     return line | {"response": {"status_code": 200, "request_id": f"req_{number}", "body": body}}
 
 

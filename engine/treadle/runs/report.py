@@ -27,6 +27,19 @@ _COUNTS = (
     "draft_steps",
     "preemptions",
 )
+# The figures that need a count, and so are absent if a server left it out of any result.
+_RESTING_ON = {
+    "prompt_tokens": ("total_input_tokens", "total_token_throughput", "prefix_cache_hit_rate"),
+    "cached_tokens": ("total_cached_tokens", "prefix_cache_hit_rate"),
+    "new_tokens": ("total_output_tokens", "output_throughput", "total_token_throughput"),
+    "draft_tokens": (
+        "spec_decode_draft_tokens",
+        "spec_decode_accepted_tokens",
+        "spec_decode_acceptance_rate",
+    ),
+    "draft_steps": ("spec_decode_num_drafts", "spec_decode_acceptance_length"),
+    "preemptions": ("preemptions",),
+}
 
 
 def ratio(part: float, whole: float) -> float | None:
@@ -51,13 +64,14 @@ class Timing(Struct, frozen=True, gc=False):
 
     id: str
     finish_reason: str
-    prompt_tokens: int
-    new_tokens: int
+    prompt_tokens: int | None
+    new_tokens: int | None
     stretch: tuple[int, int]  # its sitting and level
     released_at: float
     queue_s: float
     prefill_s: float
     decode_s: float
+    queue_known: bool = True  # otherwise `prefill_s` includes the server's queue
 
     @property
     def e2el_s(self) -> float:
@@ -73,17 +87,25 @@ class Tally:
         self._finish_reasons: Counter[str] = Counter()
         self._totals: Counter[str] = Counter()
         self._acceptances = array("d")
+        self._absent: set[str] = set()
+        self._faults: Counter[str] = Counter()
+        self._replicas: Counter[int] = Counter()
         # The first release and last token of each sitting and level. The time between those is not the run's.
         self._stretches: dict[tuple[int, int], tuple[float, float]] = {}
 
     def add(self, record: Record) -> None:
         self._finish_reasons[record.finish_reason] += 1
-        if record.finish_reason == "cancelled" and not record.prompt_tokens:
+        self._totals["retries"] += record.retries
+        self._faults.update(record.faults)
+        if record.replica:
+            self._replicas[record.replica] += 1
+        if record.finish_reason == "cancelled" and not (record.prompt_tokens or record.absent):
             return  # it was never released
         stretch = record.run.sitting, record.run.level
         first, last = self._stretches.get(stretch, (math.inf, -math.inf))
         if record.completed:
             last = max(last, record.released_at + record.queue_s + record.prefill_s + record.decode_s)
+            self._absent.update(record.absent)
             for name in _COUNTS:
                 self._totals[name] += getattr(record, name)
             if record.draft_tokens:
@@ -115,6 +137,9 @@ class Tally:
             "cancelled": reasons["cancelled"],
             "paused": totals["paused"],
             "finish_reasons": dict(reasons.most_common()),
+            "retries": totals["retries"],
+            "faults": dict(self._faults.most_common()),
+            "jobs_by_replica": {str(replica): jobs for replica, jobs in sorted(self._replicas.items())},
             "total_input_tokens": totals["prompt_tokens"],
             "total_cached_tokens": totals["cached_tokens"],
             "total_output_tokens": totals["new_tokens"],
@@ -131,6 +156,10 @@ class Tally:
             "spec_decode_acceptance_rate": ratio(100 * accepted, totals["draft_tokens"]),
             "spec_decode_acceptance_length": ratio(draft_steps + accepted, draft_steps),
         }
+        for name in self._absent:
+            figures |= dict.fromkeys(_RESTING_ON.get(name, ()))
+        if "new_tokens" in self._absent and "tpot" in questions.goodput:
+            figures["request_goodput"] = figures["goodput_rate"] = None
         samples = {f"{name}_ms": values for name, values in self.latencies_ms.items()}
         for name, values in (samples | {"job_acceptance_rate": self._acceptances}).items():
             figures[f"count_{name.removesuffix('_ms')}"] = len(values)
@@ -147,6 +176,8 @@ class Tally:
             "prefill": record.prefill_s,
             "decode": record.decode_s,
         }
+        if "queue_s" in record.absent:
+            del seconds["queue"], seconds["prefill"]
         if record.new_tokens > 1:
             seconds["tpot"] = record.decode_s / (record.new_tokens - 1)
         for name, value in seconds.items():
@@ -217,9 +248,10 @@ class Report:
             groups[_label(look_up(record.meta, column))].add(record)
         if record.completed and not place.paused:
             times = record.released_at, record.queue_s, record.prefill_s, record.decode_s
-            counts = record.prompt_tokens, record.new_tokens
+            counts = record.told("prompt_tokens"), record.told("new_tokens")
+            stretch, queue_known = (place.sitting, place.level), "queue_s" not in record.absent
             self.timings.append(
-                Timing(record.id, record.finish_reason, *counts, (place.sitting, place.level), *times)
+                Timing(record.id, record.finish_reason, *counts, stretch, *times, queue_known)
             )
 
 
@@ -247,7 +279,8 @@ def _naturally(label: str) -> tuple[bool, int, str]:
 def _slow_job(timing: Timing) -> dict[str, Any]:
     figures = {name: getattr(timing, name) for name in ("id", "finish_reason", "prompt_tokens", "new_tokens")}
     parts = ("e2el", "queue", "prefill", "decode")
-    return figures | {f"{name}_ms": 1000 * getattr(timing, f"{name}_s") for name in parts}
+    figures |= {f"{name}_ms": 1000 * getattr(timing, f"{name}_s") for name in parts}
+    return figures if timing.queue_known else figures | {"queue_ms": None, "prefill_ms": None}
 
 
 def _statistics(values: "array[float]", questions: Questions) -> list[float | None]:

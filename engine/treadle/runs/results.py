@@ -66,7 +66,25 @@ class _Versioned(Struct):
     format: int
 
 
-_decode = msgspec.json.Decoder(Record).decode
+_decode_whole = msgspec.json.Decoder(Record).decode
+
+
+def _encode(record: Record) -> bytes:
+    """What a server did not tell is null, so that no script takes it for 0."""
+    if record.absent:
+        return msgspec.json.encode(msgspec.structs.asdict(record) | dict.fromkeys(record.absent))
+    return msgspec.json.encode(record)
+
+
+def _decode(line: bytes) -> Record:
+    try:
+        return _decode_whole(line)
+    except msgspec.ValidationError:
+        fields = msgspec.json.decode(line)
+        if not (isinstance(fields, dict) and isinstance(absent := fields.get("absent"), list) and absent):
+            raise
+        told = {name: value for name, value in fields.items() if name not in absent}
+        return _decode_whole(msgspec.json.encode(told))
 
 
 class Results:
@@ -174,7 +192,7 @@ class ResultsFile(Results):
 
     def append(self, records: Sequence[Record]) -> list[Span]:
         """They are on the disk when this returns. Call it only after a whole `scan`."""
-        lines = [msgspec.json.encode(record) + b"\n" for record in records]
+        lines = [_encode(record) + b"\n" for record in records]
         descriptor = self._file.fileno()
         with _naming("write", self.path):
             if not self._tidy:

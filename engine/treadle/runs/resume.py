@@ -91,7 +91,8 @@ class Ledger:
                 asdict(replace(each, model="", checkpoint="", version="")) for each in (earlier, engine)
             )
             changes = _changes(before, now, "{}")
-            if earlier.checkpoint != engine.checkpoint:
+            # Of a server's model there may be only the name.
+            if (earlier.checkpoint or earlier.model) != (engine.checkpoint or engine.model):
                 other_model = f"--model was {earlier.model} and is now {engine.model}"
                 other_files = "the model's weights, configuration, tokenizer or chat template have changed"
                 changes.insert(0, other_files if earlier.model == engine.model else other_model)

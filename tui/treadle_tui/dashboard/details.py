@@ -18,7 +18,7 @@ from treadle_tui.dashboard.canvas import Canvas
 from treadle_tui.dashboard.drawing import Line, box, head, wrap
 from treadle_tui.dashboard.palette import Palette, Palettes
 from treadle_tui.job import Job
-from treadle_tui.text import counted, draft_outcome, duration, rate
+from treadle_tui.text import counted, draft_outcome, duration, rate, whole
 
 # Wrapping is done on the thread that shares the interpreter with the engine.
 MAX_SHOWN_CHARACTERS = 200_000
@@ -130,9 +130,9 @@ class Details(Container):
 def _facts(job: Job, board: Board, ink: Palette) -> Iterator[Paragraph]:
     why = job.error or board.why_waiting(job)
     yield "stage", f"{job.stage}: {why}" if why else job.stage, ink.stage(job.stage)
-    if job.prompt_tokens:
-        tokens = f"{job.prompt_tokens:,} prompt, {job.cached_tokens:,} cached, "
-        tokens += f"{job.new_tokens:,} of {job.max_new_tokens:,} new"
+    if job.prompt_tokens or job.max_new_tokens:
+        prompt, cached, new = (whole(job.told(f"{kind}_tokens")) for kind in ("prompt", "cached", "new"))
+        tokens = f"{prompt} prompt, {cached} cached, {new} of {job.max_new_tokens:,} new"
         yield "tokens", tokens + (f", {rate(speed)} tok/s" if (speed := job.tokens_per_s) else ""), ink.text
         queue, prefill, decode = map(duration, job.timings(time.perf_counter()))
         yield "time", f"queue {queue}, prefill {prefill}, decode {decode}", ink.text
@@ -140,12 +140,16 @@ def _facts(job: Job, board: Board, ink: Palette) -> Iterator[Paragraph]:
         yield "drafts", draft_outcome(job.accepted_draft_tokens, job.draft_tokens), ink.text
     if job.preemptions:
         yield "preempted", counted(job.preemptions, "time"), ink.text
+    if job.replica:
+        yield "replica", str(job.replica), ink.text
+    if job.result and job.result.faults:
+        yield "faults", ", ".join(job.result.faults), ink.text
     request = job.request
     if isinstance(request, Request):
         if request.n > 1:
             yield "choice", f"{request.choice or 0}, of 0 to {request.n - 1}", ink.text
         # As given, since the resolved request spells out every default.
-        settings = given_fields(board.run.tickets[job.number - 1].request)
+        settings = given_fields(board.given(job.number))
         seed = {} if request.seed is None else {"seed": request.seed}
         yield "settings", _listed(settings | seed), ink.text
     if request.meta:

@@ -15,7 +15,7 @@ from treadle_tui.dashboard.canvas import Canvas
 from treadle_tui.dashboard.drawing import Line, box, fit, graph, length, meter, side_by_side, spread
 from treadle_tui.dashboard.palette import Palette, Palettes
 from treadle_tui.pace import recent
-from treadle_tui.text import bytes_done, clock, percent, rate, visible
+from treadle_tui.text import bytes_done, clock, counted, percent, rate, visible
 
 FOUR_BOXES_FROM = 140  # columns
 LISTS_FROM = 4  # lines inside a box
@@ -62,11 +62,15 @@ def _title(board: Board, now: float, width: int, ink: Palette) -> Line:
     if ready := board.ready:
         engine = ready.engine
         facts = [engine.weights, f"{engine.backend} {engine.instruction_set} ×{ready.threads}"]
+        if engine.url:
+            facts = [visible(engine.url)]
+        if ready.replicas:
+            facts.insert(0, counted(ready.replicas, "replica"))
         if board.last_step and board.last_step.gpus:
             facts.insert(0, _gpus(board.last_step.gpus, width))
-        if len(levels := board.run.ledger.load.levels) > 1:
-            facts.insert(0, f"level {board.run.level + 1}/{len(levels)}: {levels[board.run.level]}")
-        if width >= FOUR_BOXES_FROM:
+        if headline := board.headline():
+            facts.insert(0, headline)
+        if width >= FOUR_BOXES_FROM and not engine.url:
             facts += [f"kv {engine.kv}", f"batch up to {ready.max_batch}"]
             facts += [f"step {board.last_step.step:,}"] if board.last_step else []
         for fact in facts:
@@ -104,8 +108,7 @@ def _loading(board: Board, now: float, width: int, height: int, ink: Palette) ->
 def _totals(board: Board, now: float, width: int, height: int, ink: Palette) -> list[Line]:
     pace = board.pace
 
-    def speed(name: str, rates: deque[float], tokens: int, style: Style, width: int) -> list[Line]:
-        value = ratio(tokens, board.elapsed(now)) if board.over else recent(rates)
+    def speed(name: str, rates: deque[float], value: float | None, style: Style, width: int) -> list[Line]:
         note = [Segment(rate(value), ink.strong), Segment(" tok/s", ink.muted)]
         if board.over and width > 34:
             note.insert(0, Segment("mean ", ink.muted))
@@ -119,9 +122,14 @@ def _totals(board: Board, now: float, width: int, height: int, ink: Palette) -> 
     prefill_width = middle // 2 if width >= FOUR_BOXES_FROM else 0
     boxes = [_jobs(board, jobs_width, height, ink)]
     if prefill_width:
-        boxes.append(speed("prefill", pace.prefill_rates, pace.prefill_tokens, ink.prefill, prefill_width))
+        prefill = ratio(pace.prefill_tokens, board.elapsed(now)) if board.over else recent(pace.prefill_rates)
+        boxes.append(
+            speed(
+                "prefill", pace.prefill_rates, None if board.remote else prefill, ink.prefill, prefill_width
+            )
+        )
     boxes.append(
-        speed("output", pace.output_rates, board.output_tokens, ink.generating, middle - prefill_width)
+        speed("output", pace.output_rates, board.output_rate(), ink.generating, middle - prefill_width)
     )
     boxes.append(_cache(board, cache_width, height, ink))
     return side_by_side(*boxes)
@@ -165,7 +173,7 @@ def _cache(board: Board, width: int, height: int, ink: Palette) -> list[Line]:
     hits = _figure(percent(board.hit_rate), "hits", ink.text, ink)
     drafts = _figure(percent(board.draft_efficiency), "drafts", ink.text, ink)
     body = [meter([(held, ink.generating), (kept, ink.cached)], pages, inner, ink)]
-    if height >= LISTS_FROM:
+    if height >= LISTS_FROM and not board.remote:
         pairs = (
             (_figure(_short(held * page_tokens), "held", ink.generating, ink), hits),
             (_figure(_short(kept * page_tokens), "reusable", ink.cached, ink), drafts),

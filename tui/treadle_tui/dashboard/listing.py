@@ -3,11 +3,13 @@
 import time
 from array import array
 from bisect import bisect_left
+from copy import copy
 from typing import get_args
 
 from treadle.events import FinishReason
 from treadle_tui.board import Board
-from treadle_tui.ranks import ORDERS
+from treadle_tui.ranks import ORDERS, ByJob, Sparse
+from treadle_tui.serve_board import ServeBoard
 
 _FINISHED = frozenset(get_args(FinishReason))
 _STAGES = {name: {name} for name in ("waiting", "prefill", "generating", "paused", *_FINISHED)} | {
@@ -20,6 +22,11 @@ FEW_JOBS = 10_000
 
 
 class Listing:
+    """That of a run, in arrays, since it may have millions of jobs."""
+
+    _listed: ByJob[int]
+    _ranks: ByJob[float]  # as each job is filed, until it is filed again
+
     def __init__(self, board: Board):
         self.order = ORDERS[0]
         self.reversed = False
@@ -53,7 +60,11 @@ class Listing:
 
     def sort(self, order: str) -> None:
         self.order = order
-        self._ranks = self._board.ranks.columns[order][:]  # as each job is filed, until it is filed again
+        self._ranks = copy(self._board.ranks.columns[order])
+        self._file_all()
+
+    def _file_all(self) -> None:
+        assert isinstance(self._listed, bytearray) and isinstance(self._ranks, array)
         if len(self._listed) <= FEW_JOBS or self._board.stages["waiting"] == self._board.total:
             listed = (number for number, flag in enumerate(self._listed) if flag)
             self._numbers = array("i", sorted(listed, key=self._ranks.__getitem__))
@@ -69,10 +80,13 @@ class Listing:
         self.query = query.strip()
         self._negated = self.query.startswith("!")
         self._wanted = self.query.removeprefix("!").strip().casefold()
+        self._begin_search()
+        self.sort(self.order)
+
+    def _begin_search(self) -> None:
         total = self._board.total
         self._listed = bytearray(total + 1) if self._wanted else bytearray(b"\0" + b"\1" * total)
         self._searched = 0 if self._wanted else total
-        self.sort(self.order)
 
     @property
     def searched(self) -> float:
@@ -106,3 +120,44 @@ class Listing:
 
     def _shown_at(self, place: int) -> int:
         return max(0, len(self) - 1 - place) if self.reversed else place
+
+
+class ServeListing(Listing):
+    """That of a server. Its rows are few and all in memory, so a search is over at once."""
+
+    _board: ServeBoard
+    _listed: Sparse[int]
+    _ranks: Sparse[float]
+
+    def __init__(self, board: ServeBoard):
+        super().__init__(board)
+        board.on_forget = self._forget
+
+    @property
+    def searched(self) -> float:
+        return 1.0
+
+    def search(self, seconds: float) -> None:
+        pass
+
+    def running_at(self) -> int:
+        if self.order != "number":
+            return super().running_at()
+        unfinished = (number for number, job in self._board.rows.items() if not job.result)
+        return self.index(next(unfinished, self._board.total))
+
+    def _begin_search(self) -> None:
+        self._listed = Sparse(0, {number: self._matches(number) for number in self._board.rows})
+
+    def _file_all(self) -> None:
+        listed = filter(self._listed.__getitem__, self._board.rows)
+        self._numbers = array("i", sorted(listed, key=self._ranks.__getitem__))
+
+    def _forget(self, number: int) -> None:
+        if self._listed.pop(number, 0):
+            del self._numbers[self._find(self._ranks[number], number)]
+        self._ranks.pop(number, None)
+
+
+def listing_for(board: Board) -> Listing:
+    return ServeListing(board) if isinstance(board, ServeBoard) else Listing(board)

@@ -21,6 +21,7 @@ class Columns:
     total: int
     number: int
     choice: int
+    replica: int
     id: int
     prompt: int
     bar: int
@@ -34,6 +35,7 @@ class Columns:
             total=width,
             number=len(str(board.total)),
             choice=len(str(board.most_samples - 1)) + 2 if board.most_samples > 1 else 0,
+            replica=max(len("rep"), len(str(board.most_replicas))) + 1 if board.most_replicas else 0,
             id=min(board.longest_id, 18 if width >= 140 else 10) if width >= 96 else 0,
             prompt=width // 6 if width >= 160 else 0,
             bar=16 if width >= 160 else 10 if width >= 110 else 7,
@@ -44,7 +46,8 @@ class Columns:
 
     @property
     def names_width(self) -> int:
-        return self.number + 1 + self.choice + (self.id and self.id + 3) + (self.prompt and self.prompt + 2)
+        labels = self.number + 1 + self.choice + self.replica
+        return labels + (self.id and self.id + 3) + (self.prompt and self.prompt + 2)
 
     def figures(self, prefill: str, cached: str, tokens: str, speed: str, draft: str, first: str) -> str:
         tokens = tokens.rjust(2 * self.output_digits + 1)
@@ -53,8 +56,10 @@ class Columns:
         prefill = prefill.rjust(2 * self.prompt_digits + 1)
         return f" {prefill}  {cached:>6}  {tokens}  {speed:>5}  {draft:>5}  {first:>7}  "
 
-    def names(self, number: str, choice: str, id: str, prompt: str) -> str:
+    def names(self, number: str, choice: str, replica: str, id: str, prompt: str) -> str:
         text = f"{number:>{self.number}} " + (choice.ljust(self.choice) if self.choice else "")
+        if self.replica:
+            text += f"{replica:^{self.replica - 1}} "
         if self.id:
             text += f" {head(id, self.id)}  "
         if self.prompt:
@@ -64,7 +69,7 @@ class Columns:
 
 def heading(columns: Columns, status: Line, ink: Palette) -> Line:
     figures = columns.figures("", "cached", "tokens", "tok/s", "draft", "ttft")
-    names = columns.names("#", "n", "id", "prompt")
+    names = columns.names("#", "n", "rep", "id", "prompt")
     text = f" {names}{'stage':<{STAGE_CELLS}} {'prefill':<{columns.bar}}{figures}output"
     return fit(spread([Segment(text, ink.muted)], status, columns.total, ink), columns.total, ink)
 
@@ -77,7 +82,7 @@ def row(job: Job, reason: str, columns: Columns, selected: bool, ink: Palette) -
         Segment(f"{job.stage:<{STAGE_CELLS}} ", ink.stage(job.stage)),
     ]
     used = 1 + columns.names_width + STAGE_CELLS + 1
-    if job.prompt_tokens:
+    if job.prompt_tokens or job.max_new_tokens:
         line += _prefill_bar(job, columns.bar, ink)
         figures = _figures(job, columns)
         line.append(Segment(figures, ink.muted if job.result or job.stage == "waiting" else ink.text))
@@ -95,7 +100,8 @@ def row(job: Job, reason: str, columns: Columns, selected: bool, ink: Palette) -
 
 def _names(job: Job, columns: Columns) -> str:
     turns = job.turns() if columns.prompt else []
-    return columns.names(str(job.number), job.choice, job.id, turns[-1][1] if turns else "")
+    replica = str(job.replica or "")
+    return columns.names(str(job.number), job.choice, replica, job.id, turns[-1][1] if turns else "")
 
 
 def _prefill_bar(job: Job, width: int, ink: Palette) -> Line:
@@ -112,6 +118,9 @@ def _prefill_bar(job: Job, width: int, ink: Palette) -> Line:
 
 def _figures(job: Job, columns: Columns) -> str:
     progress = f"{job.computed}/{job.to_compute}" if columns.roomy else str(job.to_compute)
+    if job.told("prompt_tokens") is None:
+        progress = ABSENT
+    cached, new = job.told("cached_tokens"), job.told("new_tokens")
     if job.started_at is None and not columns.roomy:  # the reason it waits needs the room
         return f" {progress:>{columns.prompt_digits}}  "
     first = None
@@ -120,8 +129,8 @@ def _figures(job: Job, columns: Columns) -> str:
         first = (queue or 0.0) + (prefill or 0.0)
     return columns.figures(
         progress,
-        ABSENT if job.started_at is None else str(job.cached_tokens),
-        f"{job.new_tokens}/{job.max_new_tokens}",
+        ABSENT if job.started_at is None or cached is None else str(cached),
+        f"{ABSENT if new is None else new}/{job.max_new_tokens}",
         rate(job.tokens_per_s),
         percent(job.draft_efficiency),
         duration(first),

@@ -12,7 +12,7 @@ from textual.message import Message
 from treadle_tui.board import Board
 from treadle_tui.dashboard.canvas import Canvas
 from treadle_tui.dashboard.drawing import Line, fit, head
-from treadle_tui.dashboard.listing import Listing
+from treadle_tui.dashboard.listing import listing_for
 from treadle_tui.dashboard.palette import Palettes
 from treadle_tui.dashboard.rows import Columns, heading, row
 from treadle_tui.job import Job
@@ -52,10 +52,10 @@ class JobTable(Canvas, can_focus=True):
         self.following = True
         self.typed: str | None = None  # the filter, while keys go to it
         self.typing_changed: Callable[[], None] = lambda: None
-        self.listing = Listing(board)
+        self.listing = listing_for(board)
         self._board = board
         self._palettes = palettes
-        self._cursor = self.listing[0]  # a job's number
+        self._cursor = self.listing[0] if self.listing else 1  # a job's number
         self._chosen = False  # until the user moves it, the cursor goes along with the view
         self._cursor_line = 0  # in the view, when it was last drawn
         self._scrolling = False  # whether the table is moving itself, and not the wheel or the bar
@@ -92,7 +92,7 @@ class JobTable(Canvas, can_focus=True):
         for index in range(self._top, min(len(listing), self._top + height - HEADING_LINES)):
             job = board.job(listing[index])
             reason, is_selected = board.why_waiting(job), job.number == self._cursor
-            state = (job.new_tokens, len(job.text), job.stage, job.computed, job.to_compute)
+            state = (job.new_tokens, len(job.text), job.stage, job.computed, job.to_compute, job.replica)
             source = (state, reason, is_selected, columns, palettes)
             drawn = self._rows.get(job.number)
             if drawn is None or drawn[0] != source:
@@ -104,13 +104,8 @@ class JobTable(Canvas, can_focus=True):
         self._rows = rows
         lines = [heading(columns, self._status(), palettes.band), *(line for _, line in rows.values())]
         if not listing and listing.searched == 1 and height > HEADING_LINES:
-            lines.append(
-                fit(
-                    [Segment(" no job matches; esc clears the filter", palettes.plain.muted)],
-                    width,
-                    palettes.plain,
-                )
-            )
+            note = "no job matches; esc clears the filter" if board.total else "no client has called yet"
+            lines.append(fit([Segment(f" {note}", palettes.plain.muted)], width, palettes.plain))
         return lines + [fit([], width, palettes.plain)] * (height - len(lines))
 
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:

@@ -10,7 +10,7 @@ from treadle.runs.compare import Comparison
 from treadle.runs.report import Report, ratio
 from treadle.runs.schedule import Level
 from treadle_tui.report.charts import Curves, Histograms, Timeline, histograms, timeline
-from treadle_tui.text import ABSENT, counted, draft_outcome, duration, milliseconds, percent, rate
+from treadle_tui.text import ABSENT, counted, draft_outcome, duration, milliseconds, percent, rate, whole
 
 Figures = dict[str, Any]
 
@@ -104,16 +104,22 @@ def _facts(figures: Figures) -> dict[str, str]:
     jobs = ", ".join(outcomes) + (f", in {duration(figures['duration'])}" if completed else "")
     if figures["sittings"] > 1:
         jobs += f" over {figures['sittings']} sittings"
-    cached = percent(ratio(figures["total_cached_tokens"], figures["total_input_tokens"]))
+    cached = _share(figures["prefix_cache_hit_rate"])
+    faults = ", ".join(f"{count:,} × {cause}" for cause, count in figures["faults"].items())
+    build = f", {engine['weights']}, kv {engine['kv']}, {engine['backend']} {engine['instruction_set']}"
     facts = {
-        "model": f"{engine['model']}, {engine['weights']}, kv {engine['kv']}, "
-        f"{engine['backend']} {engine['instruction_set']}",
+        "model": engine["model"] + (build if engine["backend"] else ""),
+        "server": engine["url"],
         "settings": " ".join(
             f"{name}={msgspec.json.encode(value).decode()[:60]}"
             for name, value in figures["settings"].items()
         ),
         "jobs": jobs,
         "endings": ", ".join(f"{count:,} {reason}" for reason, count in figures["finish_reasons"].items()),
+        "faults": faults and f"{faults}; {figures['retries']:,} tried again",
+        "replicas": ", ".join(
+            f"{counted(count, 'job')} on {replica}" for replica, count in figures["jobs_by_replica"].items()
+        ),
         "prompt": completed and f"{counted(figures['total_input_tokens'], 'token')}, {cached} from the cache",
         "output": completed
         and f"{counted(figures['total_output_tokens'], 'token')}, {rate(figures['output_throughput'])} tok/s",
@@ -127,15 +133,20 @@ def _facts(figures: Figures) -> dict[str, str]:
     }
     if limits := figures["goodput"]:
         within = ", ".join(f"{name} {limit:g} ms" for name, limit in limits.items())
-        share = percent(figures["goodput_rate"] / 100)
+        share = _share(figures["goodput_rate"])
         facts["goodput"] = f"{rate(figures['request_goodput'])} jobs/s; {share} of jobs within {within}"
     if drafted := figures["spec_decode_draft_tokens"]:
         facts["drafts"] = (
             f"{draft_outcome(figures['spec_decode_accepted_tokens'], drafted)} "
-            f"(the median job {percent(figures['median_job_acceptance_rate'] / 100)}); "
-            f"acceptance length {figures['spec_decode_acceptance_length'] or 1:.2f}"
+            f"(the median job {percent(figures['median_job_acceptance_rate'] / 100)})"
         )
+        if length := figures["spec_decode_acceptance_length"]:
+            facts["drafts"] += f"; acceptance length {length:.2f}"
     return facts
+
+
+def _share(percentage: float | None) -> str:
+    return percent(None if percentage is None else percentage / 100)
 
 
 def _latencies(runs: Sequence[Run]) -> Table:
@@ -165,7 +176,7 @@ def _group_columns(figures: Figures) -> dict[str, Callable[[Figures], str]]:
         for statistic in ("median", tail)
     }
     if figures["goodput_rate"] is not None:
-        columns["good"] = lambda group: percent(group["goodput_rate"] / 100)
+        columns["good"] = lambda group: _share(group["goodput_rate"])
     return columns
 
 
@@ -189,7 +200,9 @@ def _sweep(run: Run, runs: Sequence[Run]) -> Iterator[Section]:
 
 def _split(title: str, column: str, groups: dict[str, Figures], most: int) -> Table:
     columns = _group_columns(next(iter(groups.values()))) | {
-        "tokens": lambda group: rate(ratio(group["total_output_tokens"], group["completed"])),
+        "tokens": lambda group: rate(
+            None if (tokens := group["total_output_tokens"]) is None else ratio(tokens, group["completed"])
+        ),
         "cut": lambda group: f"{group['finish_reasons'].get('length', 0):,}",
         "failed": lambda group: f"{group['failed']:,}",
     }
@@ -203,8 +216,8 @@ def _split(title: str, column: str, groups: dict[str, Figures], most: int) -> Ta
 def _slowest(title: str, figures: Figures, most: int) -> Table:
     parts = ("e2el", "queue", "prefill", "decode")
     rows = [
-        [job["id"], job["finish_reason"], f"{job['prompt_tokens']:,}", f"{job['new_tokens']:,}"]
-        + [duration(job[f"{part}_ms"] / 1000) for part in parts]
+        [job["id"], job["finish_reason"], whole(job["prompt_tokens"]), whole(job["new_tokens"])]
+        + [ABSENT if (ms := job[f"{part}_ms"]) is None else duration(ms / 1000) for part in parts]
         for job in figures["slowest"][:most]
     ]
     return Table(title, ["id", "ending", "prompt", "new", "total", *parts[1:]], rows, text_columns=2)

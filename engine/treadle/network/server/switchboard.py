@@ -4,20 +4,11 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from msgspec import Struct
-
 from treadle.events import Event, Failed, Finished, Generated, Queued, Ready, Source
+from treadle.network.arrivals import Arrived
 from treadle.network.server.errors import ApiError
 from treadle.network.server.metrics import Metrics
 from treadle.request import Request, Unreadable
-
-
-class Arrived(Struct, frozen=True):
-    """A client has asked for a job. This comes before any of its events."""
-
-    job: int
-    request: Request | Unreadable
-
 
 Watcher = Callable[[Sequence[Event | Arrived]], None]
 

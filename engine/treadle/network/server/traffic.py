@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from treadle.errors import TreadleError
 from treadle.events import Event, Failed, Finished, Source, Waiting
+from treadle.network.arrivals import Arrived
 from treadle.network.server.journal import Journal
 from treadle.network.server.server import Server
-from treadle.network.server.switchboard import Arrived
 
 NAP_S = 0.05
 
@@ -20,7 +20,6 @@ class Traffic:
     def __init__(self, server: Server, source: Source, journal: Journal | None):
         self.source = source
         self.clock = time.perf_counter
-        self.cancel, self.pause, self.resume = source.cancel, source.pause, source.resume
         self._server, self._journal = server, journal
         self._once_paused: set[int] = set()
         self._unsaved: deque[Sequence[Event | Arrived]] = deque()
@@ -36,6 +35,15 @@ class Traffic:
 
     def poll(self) -> list[Event | Arrived]:
         return _drained(self._unseen)
+
+    def cancel(self, job: int) -> None:
+        self.source.cancel(job)
+
+    def pause(self, job: int) -> None:
+        self.source.pause(job)
+
+    def resume(self, job: int) -> None:
+        self.source.resume(job)
 
     def close(self) -> None:
         self._server.close()
