@@ -75,9 +75,8 @@ def main(logits: Floats, history: list[int]) -> None:
             sampler = samplers.make(request, prompt_tokens=0, stop_tokens=())
             steered = bool(request.top_logprobs or request.sampling.mirostat_tau)
             costs.append(min(microseconds(logits, history, sampler, steered) for _ in range(3)))
-        print(
-            f"| {', '.join(f'{k} {v}' for k, v in control.items()) or 'none'} | {costs[0]:.0f} | {costs[1]:.0f} |"
-        )
+        label = ", ".join(f"{name} {value}" for name, value in control.items()) or "none"
+        print(f"| {label} | {costs[0]:.0f} | {costs[1]:.0f} |")
 
 
 if __name__ == "__main__":
