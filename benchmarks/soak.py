@@ -80,7 +80,9 @@ def main() -> None:
             process, resident_mb, start = psutil.Process(terminal.process.pid), [], time.perf_counter()
             while time.perf_counter() - start < seconds:
                 terminal.read(SAMPLE_S)
-                resident_mb.append(process.memory_info().rss / 1e6)
+                # Mapped files are left out: the system drops their pages at will, which could hide growth.
+                memory = process.memory_info()
+                resident_mb.append((memory.rss - getattr(memory, "shared", 0)) / 1e6)
         pages = json.loads((folder / "pages").read_text())
         with Results.open(next(folder.glob("runs/*.jsonl"))) as results:
             figures = Report(results).figures()
@@ -90,7 +92,7 @@ def main() -> None:
     growth = windows[-1] - windows[1]
     for name in ("completed", "failed", "total_input_tokens", "total_output_tokens", "preemptions"):
         print(f"{name}: {figures[name]:,}")
-    print(f"resident MB in each sixth: {' '.join(f'{mb:.1f}' for mb in windows)}; growth {growth:+.1f}")
+    print(f"private MB in each sixth: {' '.join(f'{mb:.1f}' for mb in windows)}; growth {growth:+.1f}")
     print(f"pages held after {pages['idle_steps']:,} steps that left no job: at most {pages['most_leaked']}")
     if growth > MOST_GROWTH_MB or pages["most_leaked"] or not pages["idle_steps"] or figures["failed"]:
         raise SystemExit("the soak failed")
