@@ -1,11 +1,13 @@
 """Whole models through the Engine: generation, graphs, fast prefill, and the checks at the start."""
 
+import gc
 import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 import oracle
 from treadle import CheckpointError, Engine, Request, Sampling, TreadleError
@@ -62,6 +64,30 @@ def test_jobs_follow_the_reference_and_replay_exactly(padded_model):
             assert (truth.max(1) - truth[range(6), result.token_ids]).max() < 0.1
     with Engine(padded_model, max_batch=1, draft="off", cache_tokens=128) as engine:
         assert answers(engine.generate(requests[::-1])) == answers(together)[::-1]
+
+
+@pytest.mark.slow
+def test_beams_guidance_and_a_draft_model_replay_exactly(small_model, tmp_path):
+    controls = [
+        {"num_beams": 3},
+        {"negative_prompt": "w7", "guidance_scale": 1.5},
+        {"top_logprobs": 100, "prompt_logprobs": True},
+    ]
+    requests = [replace(request(TOKENS[:20], temperature=0), **each) for each in controls]
+    with Engine(small_model, max_batch=4, draft=str(write_model(tmp_path, num_hidden_layers=1))) as engine:
+        together = answers(engine.generate(requests))
+    with Engine(small_model, max_batch=4, draft="off") as engine:
+        assert [answers(engine.generate([each]))[0] for each in requests] == together
+
+
+def test_closing_gives_the_memory_back(small_model):
+    from treadle.backends.cuda import card
+
+    gc.collect()
+    before = sum(each.held_bytes() for each in card.cards())
+    with Engine(small_model, max_batch=1):
+        assert sum(each.held_bytes() for each in card.cards()) > before
+    assert sum(each.held_bytes() for each in card.cards()) == before
 
 
 def test_a_step_replays_its_buckets_graph_with_six_launches_a_layer(small_model, emulate):

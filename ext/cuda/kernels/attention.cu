@@ -81,7 +81,7 @@ struct Attention {
             const size_t vector = size_t(task.first_row + row_offset(query)) * op.cache.heads + head(query);
             UNROLL for (int octet = 0; octet < 2 * kChunks; ++octet)
                 queries[i][octet / 2][octet % 2] =
-                    as<Octet>(op.queries + vector * Width + octet * 32 + member() * 8);
+                    unbundled(as<Octet>(op.queries + vector * Width + octet * 32 + member() * 8));
         }
         float* merged = reinterpret_cast<float*>(shared_memory()) + warp() * kTaskQueries * kRecordFloats;
         Softmax whole[2];

@@ -21,24 +21,36 @@ DEVICE void emit(const Output& output, int first_row, int rows, int panel, const
         if (row < rows && output.values) as<float2>(output.values + at) = x;
         if (row < rows && output.operand)
             as<uint32_t>(output.operand + at) = to_pair(x.x * gain.x, x.y * gain.y);
-        if (output.squares) {
-            const float sum = sum_lanes<4, kLanes>(fmaf(x.x, x.x, x.y * x.y));
-            if (row < rows && quad() == 0) output.squares[at / kPanel] = sum;
-        }
+    }
+    if (!output.squares) return;
+    float sums[N];
+    UNROLL for (int n = 0; n < N; ++n)
+        sums[n] = sum_lanes<4, kLanes>(fmaf(pairs[n].x, pairs[n].x, pairs[n].y * pairs[n].y));
+    UNROLL for (int n = 0; n < N; ++n) {
+        const size_t row = nth_row(first_row, n);
+        if (int(row) < rows && quad() == 0) output.squares[row * (output.stride / kPanel) + panel] = sums[n];
     }
 }
 
-// What the product's norm multiplies a row by. The whole warp works it out.
-DEVICE float norm_unit(const Product& op, int row) {
-    if (!op.squares) return 1;
+// What the product's norm multiplies some consecutive rows by. The whole warp works it out.
+template <int N>
+DEVICE void norm_units(const Product& op, int first_row, int rows, float (&units)[N]) {
+    UNROLL for (int n = 0; n < N; ++n)
+        units[n] = 1;
+    if (!op.squares) return;
     const int chunks = op.matrix.chunks;
-    const float4* squares = reinterpret_cast<const float4*>(op.squares) + size_t(row) * chunks;
-    float sum = 0;
-    _Pragma("unroll 4") for (int chunk = lane(); chunk < chunks; chunk += kLanes) {
-        const float4 panels = squares[chunk];
-        sum += (panels.x + panels.y) + (panels.z + panels.w);
+    float sums[N] = {};
+    _Pragma("unroll 1") for (int first = lane(); first < chunks; first += 2 * kLanes) {
+        UNROLL for (int i = 0; i < 2 * N; ++i) {
+            const size_t row = min(first_row + i / 2, rows - 1);
+            const int chunk = first + i % 2 * kLanes;
+            const float4 x = chunk < chunks ? as<float4>(op.squares + (row * chunks + chunk) * 4) : float4{};
+            sums[i / 2] += (x.x + x.y) + (x.z + x.w);
+        }
     }
-    return rsqrtf(sum_lanes<1, kLanes>(sum) / op.norm_width + op.norm_epsilon);
+    const float share = __fdividef(1, op.norm_width);
+    UNROLL for (int n = 0; n < N; ++n)
+        units[n] = rsqrtf(fmaf(sum_lanes<1, kLanes>(sums[n]), share, op.norm_epsilon));
 }
 
 template <int N>

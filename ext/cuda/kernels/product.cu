@@ -16,6 +16,14 @@ DEVICE void add(float4& total, float4 x) {
     total = {total.x + x.x, total.y + x.y, total.z + x.z, total.w + x.w};
 }
 
+template <int N>
+DEVICE void share_units(const Product& op, int first_row, int rows, float* shared) {
+    float units[N];
+    norm_units(op, first_row, rows, units);
+    UNROLL for (int n = 0; n < N; ++n)
+        if (lane() == 0) shared[n] = units[n];
+}
+
 // Memory sets the pace. Each warp takes one split, and keeps several tiles on their way to its registers.
 template <int Bits, int Panels, int Bands>
 struct FewRows {
@@ -49,10 +57,8 @@ struct FewRows {
         float4* splits = reinterpret_cast<float4*>(shared_memory());
         float* units = reinterpret_cast<float*>(splits + kSplits * kSums * kLanes);
         // While the weights are on their way. The last warps have the fewest chunks.
-        for (int i = kSplits - 1 - warp(); i < kRows && first_row + i < rows; i += kSplits) {
-            const float unit = norm_unit(op, first_row + i);
-            if (lane() == 0) units[i] = unit;
-        }
+        if (const int row = (kSplits - 1 - warp()) * Bands; first_row + row < rows)
+            share_units<Bands>(op, first_row + row, rows, units + row);
 
         float4 sums[Panels][Bands] = {};
         for (int base = first; base < end; base += kWeightsAhead) {
@@ -110,29 +116,45 @@ struct ManyRows {
     // Odd lines swap their halves, so that neighbouring quads read different banks.
     DEVICE static int place(int line, int octet) { return line * kLineBytes + (octet ^ line % 2 * 4) * 16; }
 
-    // Past the last row or panel it repeats that one, whose results are then dropped.
-    DEVICE static void fetch(uint8_t* stage, const Product& op, int first_row, int rows, int first_panel,
-                             int chunk) {
-        const Matrix& matrix = op.matrix;
-        const int octet = threadIdx.x % 8;
-        UNROLL for (int i = 0; i < Side * 8 / kThreads; ++i) {
-            const int line = i * (kThreads / 8) + threadIdx.x / 8, row = min(first_row + line, rows - 1);
-            copy_async(stage + place(line, octet),
-                       octet_in_rows(op.operand, matrix.chunks, row, chunk, octet));
-        }
-        const int panel = min(first_panel + warp(), matrix.panels - 1);
-        uint8_t* tile = stage + kRows * kLineBytes + warp() * kWeightBytes<Bits>;
-        UNROLL for (int first = 0; first < kWeightBytes<Bits> / 16; first += kLanes) {
-            const int piece = first + lane();
-            if constexpr (Bits == 16) {
-                const int line = piece / 8, output = panel * kPanel + line % 8 * 2 + line / 8;
-                copy_async(tile + place(line, octet),
-                           octet_in_rows(matrix.data, matrix.chunks, output, chunk, octet));
-            } else if (piece < kWeightBytes<Bits> / 16) {
-                copy_async(tile + piece * 16, packed_tile<Bits>(matrix, panel, chunk) + piece * 16);
+    // A thread's pieces of each chunk in turn. Past the last row or panel it repeats that one, whose results
+    // are then dropped.
+    struct Feed {
+        static constexpr int kLinesAtOnce = kThreads / 8, kInputs = kRows / kLinesAtOnce;
+        static constexpr int kPieces = kWeightBytes<Bits> / 16;
+        const uint4* inputs[kInputs];
+        const uint4* weights;
+
+        DEVICE Feed(const Product& op, int first_row, int rows, int first_panel) {
+            const Matrix& matrix = op.matrix;
+            UNROLL for (int i = 0; i < kInputs; ++i) {
+                const int row = min(first_row + i * kLinesAtOnce + int(threadIdx.x) / 8, rows - 1);
+                inputs[i] = octet_in_rows(op.operand, matrix.chunks, row, 0, lane() % 8);
             }
+            const int panel = min(first_panel + warp(), matrix.panels - 1);
+            if (Bits < 16) weights = &as<uint4>(packed_tile<Bits>(matrix, panel, 0)) + lane();
+            else
+                weights =
+                    octet_in_rows(matrix.data, matrix.chunks, panel * kPanel + lane() / 8 * 2, 0, lane() % 8);
         }
-    }
+
+        DEVICE void fetch_next(uint8_t* stage, int chunks) {
+            uint8_t* lines = stage + place(threadIdx.x / 8, lane() % 8);
+            UNROLL for (int i = 0; i < kInputs; ++i) {
+                copy_async(lines + i * kLinesAtOnce * kLineBytes, inputs[i]);
+                inputs[i] += 8;
+            }
+            uint8_t* tile = stage + kRows * kLineBytes + warp() * kWeightBytes<Bits>;
+            UNROLL for (int i = 0; i < divide_up(kPieces, kLanes); ++i) {
+                // Four lines of plain rows at a time: outputs 0, 2, 4 and 6, those from 8, then the odd ones.
+                if (Bits == 16)
+                    copy_async(tile + place(lane() / 8, lane() % 8) + i * 4 * kLineBytes,
+                               weights + (i % 2 * 8 + i / 2) * chunks * 8);
+                else if (i * kLanes + lane() < kPieces)
+                    copy_async(tile + (i * kLanes + lane()) * 16, weights + i * kLanes);
+            }
+            weights += Bits == 16 ? 8 : kPieces;
+        }
+    };
 
     DEVICE static Weights<Bits> read(const uint8_t* tile) {
         Weights<Bits> weights{};
@@ -153,18 +175,16 @@ struct ManyRows {
         if (first_row >= rows) return;
 
         uint8_t* stages = shared_memory();
+        Feed feed(op, first_row, rows, first_panel);
         const auto advance = [&](int chunk) {
-            if (chunk < chunks)
-                fetch(stages + chunk % kStages * kStageBytes, op, first_row, rows, first_panel, chunk);
+            if (chunk < chunks) feed.fetch_next(stages + unsigned(chunk) % kStages * kStageBytes, chunks);
             commit_copies();
         };
         UNROLL for (int chunk = 0; chunk < kStages - 1; ++chunk)
             advance(chunk);
         float* units = reinterpret_cast<float*>(stages + kStages * kStageBytes);
-        for (int i = warp(); i < kRows; i += kPanels) {
-            const float unit = norm_unit(op, min(first_row + i, rows - 1));
-            if (lane() == 0) units[i] = unit;
-        }
+        share_units<kRows / kPanels>(op, first_row + warp() * (kRows / kPanels), rows,
+                                     units + warp() * (kRows / kPanels));
 
         const int own_row = warp() % 2 * (kRows / 2), own_panel = warp() / 2 * 2;
         float4 totals[2][kBands] = {};
@@ -173,7 +193,7 @@ struct ManyRows {
             _Pragma("unroll 1") for (int chunk = first; chunk < min(first + each, chunks); ++chunk) {
                 await_copies<kStages - 2>();
                 __syncthreads();
-                const uint8_t* stage = stages + chunk % kStages * kStageBytes;
+                const uint8_t* stage = stages + unsigned(chunk) % kStages * kStageBytes;
                 const uint8_t* tiles = stage + kRows * kLineBytes + own_panel * kWeightBytes<Bits>;
                 const Weights<Bits> weights[] = {read(tiles), read(tiles + kWeightBytes<Bits>)};
                 UNROLL for (int half = 0; half < 2; ++half) {

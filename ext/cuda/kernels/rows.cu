@@ -34,7 +34,8 @@ __global__ void finish_sums(const Step* step, const Product op, const Bf16* sums
     const int row = blockIdx.x, rows = step->rows[op.phase], panels = op.matrix.panels;
     await_previous();
     if (row >= rows) return;
-    const float unit = norm_unit(op, row);
+    float unit[1];
+    norm_units(op, row, rows, unit);
     const int first = own_chunk() * kChunksFinished * 4 + member();
     uint32_t pairs[kChunksFinished];
     UNROLL for (int i = 0; i < kChunksFinished; ++i) {
@@ -43,7 +44,7 @@ __global__ void finish_sums(const Step* step, const Product op, const Bf16* sums
     }
     UNROLL for (int i = 0; i < kChunksFinished; ++i) {
         float2 pair[] = {{first_of(pairs[i]), second_of(pairs[i])}};
-        if (first + 4 * i < panels) finish(op, row, rows, first + 4 * i, pair, &unit);
+        if (first + 4 * i < panels) finish(op, row, rows, first + 4 * i, pair, unit);
     }
 }
 

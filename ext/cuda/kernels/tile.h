@@ -70,6 +70,12 @@ DEVICE void multiply(float4& sums, Octet upper, Octet lower, Octet column) {
     mma(sums, {upper.z, lower.z, upper.w, lower.w}, {column.z, column.w});
 }
 
+// The matrix instruction wants two octets' registers interleaved, and left to itself the compiler would copy
+// them for every use. This makes it copy once, since it cannot know that the grid is flat.
+DEVICE Octet unbundled(Octet x) {
+    return {x.x ^ blockIdx.z, x.y ^ blockIdx.z, x.z ^ blockIdx.z, x.w ^ blockIdx.z};
+}
+
 DEVICE Octet to_octet(const float (&x)[8]) {
     return {to_pair(x[0], x[1]), to_pair(x[2], x[3]), to_pair(x[4], x[5]), to_pair(x[6], x[7])};
 }

@@ -47,7 +47,7 @@ struct Weights {
 
     DEVICE Octet octet(int lower, int half) const {
         const Octet levels = codes.levels(lower, half);
-        if (Bits == 16) return levels;
+        if (Bits == 16) return unbundled(levels);
         const uint32_t both = lower ? factors.y : factors.x;
         const uint32_t scale = __byte_perm(both, 0, 0x1010), shift = __byte_perm(both, 0, 0x3232);
         return {fma_pairs(levels.x, scale, shift), fma_pairs(levels.y, scale, shift),

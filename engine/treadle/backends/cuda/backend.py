@@ -1,5 +1,6 @@
 """Runs a Program on one or more GPUs. Only each row's best logits come back for the sampler."""
 
+import weakref
 from collections.abc import Callable
 from time import monotonic
 
@@ -25,6 +26,12 @@ from treadle.options import Options
 READING_INTERVAL_S = 0.5
 
 
+def _give_back(attributes: dict[str, object]) -> None:
+    """PyTorch would keep a closed engine's memory from other programs."""
+    attributes.clear()
+    torch.cuda.empty_cache()
+
+
 class CudaBackend:
     name = "cuda"
 
@@ -39,6 +46,7 @@ class CudaBackend:
         on_loading: OnLoading,
         warm_up: bool = True,
     ):
+        weakref.finalize(self, _give_back, vars(self)).atexit = False
         self._program, self._tensors = program, tensors
         shapes, processor = (
             Shape.of_each(program, options.weights),

@@ -29,7 +29,7 @@ class Card:
 
     def room(self, limit_bytes: float) -> int:
         """What may still be taken, if this process is to hold no more than the limit."""
-        torch.cuda.empty_cache()  # or the memory of a closed engine would look used
+        torch.cuda.empty_cache()  # or memory that PyTorch has freed would look used
         free, total = self.memory()
         spare = free - max(total * RESERVED_SHARE, LEAST_RESERVED_BYTES)
         return int(max(0, min(spare, limit_bytes - self.held_bytes())))

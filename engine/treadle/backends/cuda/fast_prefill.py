@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from treadle.backends.batch import Span
@@ -79,9 +80,11 @@ def _flash(queries: Tensor, keys: Tensor, values: Tensor, chunk: _Chunk, scale: 
         return result
     queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
     mask = causal_lower_right(*chunk.lengths)
-    attended = functional.scaled_dot_product_attention(
-        queries, keys, values, mask, scale=scale, enable_gqa=True
-    )
+    # Left to choose, PyTorch may take cuDNN, which builds a plan for every new length.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        attended = functional.scaled_dot_product_attention(
+            queries, keys, values, mask, scale=scale, enable_gqa=True
+        )
     return attended[0].transpose(0, 1)
 
 
