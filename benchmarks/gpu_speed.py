@@ -65,9 +65,9 @@ def main() -> int:
             seconds = share * (deadline - time.monotonic())
             futures = {trial: pool.submit(measure, trial, seconds, flags) for trial in trials}
             results |= {trial: future.result() for trial, future in futures.items()}
-    print(table(results))
     if flags:
-        print("This was a rehearsal on the CPU with tiny models, so its figures mean nothing.")
+        print("\nThis is a rehearsal, on the CPU with tiny models, so the figures mean nothing.")
+    print(table(results))
     return 1 if None in results.values() else 0
 
 

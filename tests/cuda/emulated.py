@@ -8,6 +8,7 @@ import subprocess
 import sys
 import weakref
 from functools import cache
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,7 @@ def load():
     settings = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
     subprocess.run(["cmake", "-G", "Ninja", "-S", SOURCE, "-B", BUILD, *settings], check=True)
     subprocess.run(["cmake", "--build", BUILD, "--parallel", "2"], check=True)
-    [path] = BUILD.glob("_cuda.*.so")
+    path = BUILD / f"_cuda{EXTENSION_SUFFIXES[0]}"
     spec = importlib.util.spec_from_file_location("emulated._cuda", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -48,7 +48,7 @@ def open_backend(folder, pages=8, **options):
     """The GPU's, without its warm-up, unless the options name a backend or a device."""
     checkpoint = Checkpoint.open(str(folder))
     tensors = checkpoint.tensors()
-    arguments = build_program(checkpoint, tensors), tensors, Options(**options)
+    arguments = build_program(checkpoint, tensors), tensors, Options(**{"step_tokens": 256} | options)
     keywords = {"pages": pages, "threads": THREADS, "on_loading": lambda _: None}
     if options.keys() & {"backend", "device"}:
         return load_backend(*arguments, **keywords)

@@ -28,7 +28,7 @@ def deep_model(tmp_path_factory):
 def pages_for(*folders, **options):
     checkpoints = [Checkpoint.open(str(folder)) for folder in folders]
     models = [(build_program(each, each.tensors()), each.tensors()) for each in checkpoints]
-    return count_pages(models, Options(**options))
+    return count_pages(models, Options(step_tokens=256, **options))
 
 
 def layers_on_each(backend):
@@ -57,7 +57,7 @@ def test_a_model_too_large_for_one_gpu_generates_on_two(deep_model, emulate):
     requests, results = [Request(token_ids=random_tokens(20), max_new_tokens=4, logprobs=True)], []
     for spare, count in ((1000, 1), (25, 2)):
         emulate(*[RESERVED + spare * MEGABYTE] * 2)
-        with Engine(deep_model, cache_tokens=64 * 500) as engine:
+        with Engine(deep_model, cache_tokens=64 * 500, step_tokens=256) as engine:
             [result] = engine.generate(requests)
             assert len(engine._generator.backend.gpus()) == count
         results.append((result.token_ids, result.logprobs, result.new_tokens))
