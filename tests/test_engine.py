@@ -206,6 +206,16 @@ def test_a_worker_runs_a_long_queue_and_cancels_in_it(tiny_model):
     assert [result.id for result in results_of(events) if result.finish_reason == "cancelled"] == ["300"]
 
 
+def test_a_worker_keeps_a_huge_queue_to_itself_but_not_what_is_urgent(tiny_model):
+    worker = Worker(tiny_model, Options(max_batch=2))
+    jobs = [worker.submit(replace(HELLO, max_new_tokens=500, ignore_eos=True)) for _ in range(20_000)]
+    worker.cancel(jobs[-1])
+    urgent = worker.submit(replace(HELLO, priority=1))
+    events = poll_until(worker, lambda events: len(results_of(events)) >= 2)
+    assert [event.job for event in events if isinstance(event, Finished)][:2] == [jobs[-1], urgent]
+    assert sum(isinstance(event, Queued) for event in events) < 1100
+
+
 def test_a_worker_reports_a_model_that_it_cannot_open(tmp_path):
     [failed] = poll_until(Worker(str(tmp_path), Options()), bool)
     assert isinstance(failed, Failed) and failed.bad_input and "config.json" in failed.message

@@ -107,19 +107,22 @@ class Engine:
     def decode(self, token_ids: Ids[int], *, skip_special_tokens: bool = False) -> str:
         return self._checkpoint.tokenizer.decode(token_ids, skip_special_tokens)
 
-    def submit(self, request: Request | Unreadable, *, released: float | None = None) -> int:
+    def submit(
+        self, request: Request | Unreadable, *, released: float | None = None, number: int | None = None
+    ) -> int:
         """Queues a job and returns its number. Its clock starts at `released`, a `clock.now()`.
 
-        A request for `n` samples makes that many jobs, numbered in a row.
+        A request for `n` samples makes that many jobs, numbered in a row. A caller that submits out of
+        turn may give every job its `number` itself.
         """
         if not isinstance(request, Request | Unreadable):
             raise TypeError(f"expected a Request, not {type(request).__name__}")
         released = self.clock.now() if released is None else released
         with self._lock:
-            first = self._submitted + 1
-            for sample in request.samples():
-                self._generator.events.append(self._queue(self._submitted + 1, sample, released))
-                self._submitted += 1
+            first = number or self._submitted + 1
+            for job, sample in enumerate(request.samples(), first):
+                self._generator.events.append(self._queue(job, sample, released))
+                self._submitted = max(self._submitted, job)
             return first
 
     def cancel(self, job: int) -> None:
@@ -159,6 +162,11 @@ class Engine:
     def cache_map(self) -> CacheMap:
         with self._lock:
             return self._generator.cache_map()
+
+    @property
+    def waiting(self) -> int:
+        """How many jobs are in the queue."""
+        return self._generator.waiting
 
     @property
     def busy(self) -> bool:

@@ -1,7 +1,8 @@
 """The engine's thread: commands in, events out."""
 
+import math
 import threading
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 # Tokenising a long queue happens between steps, so that it never holds up the running jobs for long.
 SUBMISSIONS_PER_STEP = 128
+# With this many jobs in the engine's queue, the rest stay here, where they cost no time or memory.
+ENOUGH_WAITING = 1024
 # A stalled download cannot be interrupted; the thread is a daemon, so it does not keep the process alive.
 # Native code must be waited for, since the process would abort if it ended inside a call.
 CLOSE_WAIT_WHILE_DOWNLOADING_S = 1.0
@@ -36,9 +39,11 @@ class Worker:
 
     def __init__(self, model: str, options: Options):
         self._commands = threading.Condition()
-        self._submissions: deque[tuple[Request | Unreadable, float]] = deque()
+        self._submissions: OrderedDict[int, tuple[Request | Unreadable, float]] = OrderedDict()
         self._submitted = 0
-        self._orders: list[tuple[int, Order]] = []  # each waits until the engine has that job
+        self._urgent: list[int] = []  # jobs that the engine must get out of turn
+        self._lowest_priority = math.inf  # of the jobs so far
+        self._orders: list[Order] = []
         self._debugging: list[Command] = []
         self._clock = Clock()
         self._closing = False
@@ -53,8 +58,12 @@ class Worker:
         with self._commands:
             first, now = self._submitted + 1, self._clock.now()
             for sample in request.samples():
-                self._submissions.append((sample, now))
                 self._submitted += 1
+                self._submissions[self._submitted] = sample, now
+            if isinstance(priority := getattr(request, "priority", 0), int):
+                self._lowest_priority = min(self._lowest_priority, priority)
+                if priority > self._lowest_priority:
+                    self._urgent += range(first, self._submitted + 1)
             self._commands.notify()
             return first
 
@@ -68,7 +77,7 @@ class Worker:
         self._order(job, lambda engine: engine.resume(job))
 
     def clear_cache(self) -> None:
-        self._order(self._submitted, lambda engine: engine.clear_cache())
+        self._order(0, lambda engine: engine.clear_cache())
 
     def debug(self, command: Command) -> None:
         with self._commands:
@@ -90,7 +99,8 @@ class Worker:
     def _order(self, job: int, order: Order) -> None:
         with self._commands:
             if job <= self._submitted:
-                self._orders.append((job, order))
+                self._urgent.append(job)
+                self._orders.append(order)
                 self._commands.notify()
 
     def _run(self, model: str, options: Options) -> None:
@@ -121,23 +131,23 @@ class Worker:
 
     def _obey(self, engine: "Engine", stepper: "Stepper") -> bool:
         """Sleeps until there is work, and hands commands to the engine. False once closed."""
+        room = ENOUGH_WAITING - engine.waiting
         with self._commands:
-            while not (self._submissions or self._orders or self._debugging):
+            while not (self._urgent or self._debugging or (self._submissions and room > 0)):
                 if self._closing or (engine.busy and not stepper.halted):
                     return not self._closing
                 self._commands.wait()
-            commands, self._debugging = self._debugging, []
-            count = min(len(self._submissions), SUBMISSIONS_PER_STEP)
-            submissions = [self._submissions.popleft() for _ in range(count)]
-            handed_over = self._submitted - len(self._submissions)
-            due = [order for job, order in self._orders if job <= handed_over]
-            self._orders = [(job, order) for job, order in self._orders if job > handed_over]
+            commands, orders, urgent = self._debugging, self._orders, self._urgent
+            self._debugging, self._orders, self._urgent = [], [], []
+            waiting = self._submissions
+            due = [waiting.popitem(last=False) for _ in range(min(len(waiting), room, SUBMISSIONS_PER_STEP))]
+            due += [(job, waiting.pop(job)) for job in urgent if job in waiting]
+        for job, (request, released) in due:
+            engine.submit(request, released=max(released, engine.ready.time), number=job)
+        for order in orders:
+            order(engine)
         for command in commands:
             self._publish(stepper.obey(command))
-        for request, released in submissions:
-            engine.submit(request, released=max(released, engine.ready.time))
-        for order in due:
-            order(engine)
         return not self._closing
 
     def _report_loading(self, progress: Loading) -> None:
