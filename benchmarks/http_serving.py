@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -43,26 +44,31 @@ def serving(flags: list[str]) -> Iterator[tuple[int, psutil.Process]]:
             server.terminate()
 
 
-async def stream(port: int, fields: dict[str, Any], on_open: Any = lambda: None) -> int:
-    """The tokens of one complete stream. It is parsed at the end, since the client shares the cores."""
+async def stream(port: int, fields: dict[str, Any], on_open: Any = lambda: None, eager: bool = False) -> int:
+    """The tokens of one complete stream.
+
+    The client shares the engine's cores. Unless it is `eager`, it spares them by waking only at the end.
+    """
     body = json.dumps(fields | {"stream": True, "stream_options": {"include_usage": True}}).encode()
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
     writer.write(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
     await reader.readuntil(b"\r\n\r\n")
     on_open()
+    if not eager:
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1 << 16)
     data = await reader.read()
     writer.close()
     counts = re.findall(rb'"completion_tokens":(\d+)', data)
     return int(counts[-1]) if counts and b"data: [DONE]" in data else 0
 
 
-async def closed_loop(port: int, calls: list[dict[str, Any]], at_once: int) -> float:
+async def closed_loop(port: int, calls: list[dict[str, Any]], at_once: int, eager: bool = False) -> float:
     left = iter(calls)
 
     async def client() -> None:
         for call in left:
-            assert await stream(port, call) == call["max_tokens"]
+            assert await stream(port, call, eager=eager) == call["max_tokens"]
 
     began = time.perf_counter()
     await asyncio.gather(*(client() for _ in range(at_once)))
@@ -79,14 +85,20 @@ def chat_calls(count: int, new_tokens: int) -> list[dict[str, Any]]:
 
 
 def overhead(flags: list[str], repeats: int) -> str:
-    count, new_tokens, pairs = 40, 128, []
+    count, new_tokens, rounds = 40, 128, []
     load = f"--limit {count} --concurrency {STREAMS} --output-len {new_tokens} --temperature 0".split()
-    for _ in range(repeats):
-        local = seconds_of_run(flags + load)
+
+    def served(eager: bool) -> float:
         with serving(flags) as (port, _):
-            pairs.append((local, asyncio.run(closed_loop(port, chat_calls(count, new_tokens), STREAMS))))
-    times = ", ".join(f"{served:.2f} against {local:.2f} s" for local, served in pairs)
-    return f"{STREAMS} streams take {median(b / a for a, b in pairs):.3f}x the time of a run ({times})"
+            return asyncio.run(closed_loop(port, chat_calls(count, new_tokens), STREAMS, eager))
+
+    for _ in range(repeats):
+        rounds.append((served(False), seconds_of_run(flags + load), served(True)))
+    sparing, local, eager = map(median, zip(*rounds, strict=True))
+    return (
+        f"a run takes {local:.2f} s; {STREAMS} streams take {sparing / local:.3f}x that, "
+        f"and {eager / local:.3f}x if the client wakes for every chunk"
+    )
 
 
 def streams(flags: list[str], _: int) -> str:

@@ -10,10 +10,12 @@ import openai
 import pytest
 
 from network.serving import OPTIONS, serving, wait_until
+from tiny_adapters import make_adapter
+from treadle import Request
 from treadle.errors import OptionError
 from treadle.events import Finished, Generated, Queued
 from treadle.network.arrivals import Arrived
-from treadle.network.server import completions
+from treadle.network.server import completions, model
 from treadle.network.server.server import Server
 from treadle.network.server.settings import MAX_BODY_BYTES, Settings
 from treadle.worker import Worker
@@ -179,3 +181,35 @@ def test_closing_and_a_model_that_fails_end_calls_with_an_error(tiny_model, tmp_
     with serving(str(tmp_path)) as served:
         status, reply = served.call(ROUTE, SHORT)
         assert (status, served.call("/health")[0]) == (503, 503) and str(tmp_path) not in str(reply)
+
+
+def test_a_schema_cannot_refer_to_a_file(served, tmp_path):
+    (tmp_path / "there.json").write_text('{"const": "private"}')
+    replies = [
+        served.call(ROUTE, SHORT | {"json_schema": {"$ref": (tmp_path / name).as_uri()}})
+        for name in ("there.json", "other.json")
+    ]
+    assert replies[0][0] == 400 and str(replies[0]).replace("there", "other") == str(replies[1])
+
+
+def test_a_deep_grammar_runs_and_a_slow_one_never_reaches_the_engine(served, monkeypatch):
+    monkeypatch.setattr(model, "MAX_COMPILE_S", 60)
+    rules = "".join(f"r{depth}: r{depth + 1}\n" for depth in range(4500))
+    _, reply = served.call(ROUTE, SHORT | {"grammar": f'start: r0\n{rules}r4500: "a"'})
+    assert reply["choices"][0]["text"] == "a"
+    monkeypatch.setattr(model, "MAX_COMPILE_S", 0)
+    status, reply = served.call(ROUTE, SHORT | {"regex": "a+"})
+    assert status == 400 and "too long" in reply["error"]["message"] and len(served.seen(Queued)) == 1
+
+
+def test_an_adapter_that_the_operator_named_is_applied(tiny_model, engine, tmp_path):
+    folder = str(make_adapter(tmp_path / "private-folder", tiny_model))
+    requests = [
+        Request(prompt="Hello", raw=True, seed=1, max_new_tokens=8, lora=each) for each in (folder, None)
+    ]
+    with serving(tiny_model, adapters={"pirate": folder}) as served:
+        call = {"prompt": "Hello", "seed": 1, "max_tokens": 8, "return_result": True}
+        replies = [served.call(ROUTE, call | {"model": name})[1] for name in ("pirate", "tiny")]
+    texts = [reply["choices"][0]["text"] for reply in replies]
+    assert texts == [result.text for result in engine.generate(requests)] and texts[0] != texts[1]
+    assert "private-folder" not in str(replies)

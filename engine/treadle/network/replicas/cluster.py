@@ -24,6 +24,7 @@ _QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": Fa
 _LOCAL = {
     # Despite its name this works on Linux too: Ray binds to loopback, and looks for no outside address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run` it would copy the working folder for each actor
     "RAY_AUTH_MODE": "token",  # or any user of this computer could run code in it
 }
 

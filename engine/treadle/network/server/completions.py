@@ -87,10 +87,8 @@ class Completions:
                 line.on_complete = lambda: None
 
     def _checked(self, body: bytes, model: Model, chat: bool) -> Call:
-        """What the engine would refuse is refused here, at no cost to the running jobs."""
         call = read_call(body, self._settings, next(self._numbers), chat=chat)
-        for request in call.requests:
-            model.preparer.prepare(request)
+        model.check(call.requests)
         return call
 
 
@@ -107,7 +105,10 @@ async def _stream(reply: Reply, line: Line, send: Send) -> None:
                 break
             if data:
                 await send({"type": "http.response.body", "body": data, "more_body": True})
-            reply.take(await line.take())
+            while (plain := reply.plain_chunk(events := await line.take())) is not None:
+                if plain:
+                    await send({"type": "http.response.body", "body": plain, "more_body": True})
+            reply.take(events)
     except ApiError as error:
         data = as_event(error.body())
     await send({"type": "http.response.body", "body": data + _DONE})

@@ -1,14 +1,16 @@
 """The server's own copy of the tokenizer, so that it can check a request without troubling the engine."""
 
+import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from treadle.checkpoint import Checkpoint
+from treadle.decoding.grammar import Compiler
 from treadle.decoding.text import BROKEN
 from treadle.errors import RequestError
 from treadle.events import Ready
-from treadle.network.server.settings import Settings
+from treadle.network.server.settings import MAX_COMPILE_S, Settings
 from treadle.preparation import Preparer
 from treadle.request import Request
 
@@ -19,16 +21,28 @@ class Model:
         cache_tokens = settings.options.cache_tokens or ready.pages * ready.page_tokens
         self.provenance = replace(ready.engine, model=settings.served_name)
         self.tokenizer = checkpoint.tokenizer
-        self.preparer = Preparer(checkpoint, seed=0, cache_tokens=cache_tokens)
+        self._preparer = Preparer(checkpoint, seed=0, cache_tokens=cache_tokens)
         self.capacity = min(ready.context_tokens, cache_tokens)
-        self._vocabulary = self.preparer.vocabulary
+        self._vocabulary = self._preparer.vocabulary
         self._special = {token: name for name, token in self.tokenizer.special_ids.items()}
+
+    def check(self, requests: Sequence[Request]) -> None:
+        """Raises what the engine would, at no cost to the running jobs. Only the prompts may differ."""
+        for request in requests:
+            prepared = self._preparer.prepare(request)
+        if prepared.constraint:
+            began = time.thread_time()
+            Compiler(self._vocabulary).compile(prepared.request)  # a new one, which has nothing cached
+            if time.thread_time() - began > MAX_COMPILE_S:
+                raise RequestError(
+                    f"the constraint takes over {MAX_COMPILE_S} s to compile, which is too long"
+                )
 
     def encode(self, request: Request, add_special_tokens: bool) -> list[int]:
         """Unlike a prompt, a plain text may be empty or longer than the context."""
         if request.messages is None:
             return self.tokenizer.encode(request.prompt or "", add_special_tokens)
-        return self.preparer.prepare(replace(request, occurrence=0)).token_ids
+        return self._preparer.prepare(replace(request, occurrence=0)).token_ids
 
     def decode(self, tokens: Sequence[int]) -> str:
         if tokens and max(tokens) >= self._vocabulary.size:

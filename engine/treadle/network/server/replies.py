@@ -42,6 +42,9 @@ class Reply:
         self._choices = [_Choice() for _ in self._samples]
         self._unfinished = len(self._choices)
         self._changed: dict[int, _Choice] = {}
+        self._frames: dict[
+            int, tuple[bytes, bytes]
+        ] = {}  # what surrounds the text of a choice's later chunks
         first = self._samples[0]
         self._scored = first.logprobs or first.top_logprobs > 0
         # A prompt's logprobs come with the result, and must go first.
@@ -74,6 +77,13 @@ class Reply:
                 self._finish(choice, event.result)
                 self._changed[index] = choice
 
+    def plain_chunk(self, events: Sequence[tuple[int, Queued | Generated | Finished]]) -> bytes | None:
+        """In place of `take` and `chunks`, for what nearly every step brings: more text for one choice."""
+        index, event = events[0]
+        if len(events) > 1 or type(event) is not Generated or not (frame := self._frames.get(index)):
+            return None
+        return frame[0] + msgspec.json.encode(event.text) + frame[1] if event.text else b""
+
     def chunks(self) -> Iterator[Json]:
         """Load tools time the chunks, so none is sent for the role alone, or for an end that has text."""
         changed, self._changed = self._changed, {}
@@ -82,6 +92,10 @@ class Reply:
             if self._call.running_usage:
                 chunk["usage"] = self._usage()
             yield chunk
+            if not (index in self._frames or choice.result or self._scored or self._call.running_usage):
+                empty = as_event(self._head | {"choices": [self._written(index, choice)]})
+                before, _, after = empty.rpartition(b'""')
+                self._frames[index] = before, after
         if self.complete and self._call.final_usage:
             yield self._head | {"choices": []} | self._totals()
 

@@ -13,6 +13,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_ENDLESS_TOKENS = 65_536
 # The engine compiles these between steps, or scans them at every token.
 MAX_CONTROL_BYTES = 64 << 10
+MAX_COMPILE_S = 0.2
 MAX_ITEMS = {"stop": 64, "dry_sequence_breakers": 64, "banned_strings": 256}
 # How long a client may take to send its body, and to read the rest of an answer that is complete.
 PATIENCE_S = 60.0

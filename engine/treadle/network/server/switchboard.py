@@ -22,11 +22,11 @@ class Line:
         self.places = 1  # that it takes up in the queue
         self.on_complete: Callable[[], None] = lambda: None
         self._events: list[tuple[int, Queued | Generated | Finished]] = []
-        self._news = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None  # at every token, an Event would cost more
 
     def put(self, event: Queued | Generated | Finished) -> None:
         self._events.append((self.jobs[event.job], event))
-        self._news.set()
+        self._wake()
         if type(event) is Finished:
             del self.jobs[event.job]
             if not self.jobs:
@@ -34,16 +34,20 @@ class Line:
 
     def fail(self, failure: ApiError) -> None:
         self.failure = failure
-        self._news.set()
+        self._wake()
 
     async def take(self) -> list[tuple[int, Queued | Generated | Finished]]:
-        if not self.failure:
-            await self._news.wait()
-        self._news.clear()
+        if not (self._events or self.failure):
+            self._waiter = asyncio.Future()
+            await self._waiter
         events, self._events = self._events, []
         if self.failure and not events:
             raise self.failure
         return events
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 class Switchboard:
@@ -93,7 +97,7 @@ class Switchboard:
 
     def dispatch(self, events: list[Event]) -> None:
         for event in events:
-            if isinstance(event, Generated | Queued | Finished):
+            if isinstance(event, (Generated, Queued, Finished)):
                 if line := self._lines.get(event.job):
                     line.put(event)
                 if type(event) is Finished:
