@@ -44,14 +44,14 @@ struct Processor {
 // A Runner with references to the arrays that it points into.
 class BoundRunner {
 public:
-    BoundRunner(Processor& processor, const std::vector<int>& widths, CacheShape shape,
-                std::vector<float> frequencies, Array<uint8_t> cache)
+    BoundRunner(Processor& processor, const std::vector<int>& widths, CacheShape shape, Array<uint8_t> cache)
         : processor_(processor),
-          runner(processor.kernels, processor.pool, widths, shape, std::move(frequencies),
+          heads_(shape.heads),
+          runner(processor.kernels, processor.pool, widths, shape,
                  {cache.mutable_data(), size_t(cache.size())}),
           arrays_{cache} {}
 
-    void add_embed(int target, const py::array& table) {
+    void add_embed(int target, const py::array& table, float scale, bool by_position, bool accumulate) {
         const std::string name = py::str(table.dtype());
         require(name == "float32" || name == "float16" || name == "bfloat16", "an embedding holds floats");
         require(
@@ -61,22 +61,41 @@ public:
         const Dtype dtype = name == "float32"   ? Dtype::float32
                             : name == "float16" ? Dtype::float16
                                                 : Dtype::bfloat16;
-        runner.add(Embed{target, table.data(), dtype, int(table.shape(0))});
+        runner.add(Embed{target, table.data(), dtype, int(table.shape(0)), scale, by_position, accumulate});
     }
 
-    void add_linear(int source, int target, Matrix matrix, Array<uint8_t> panels,
-                    MaybeArray<int32_t> permutation, MaybeArray<float> norm_weight, float norm_epsilon,
-                    MaybeArray<float> bias, bool gated, bool accumulate) {
+    Linear linear(int source, int target, Matrix matrix, Array<uint8_t> panels,
+                  MaybeArray<int32_t> permutation, MaybeArray<float> norm_weight, float norm_epsilon,
+                  MaybeArray<float> bias, bool gated, bool accumulate, int activation, float limit) {
         const int width = runner.width(source);
         matrix.panels = hold<uint8_t>(panels, matrix.panel_count * matrix.panel_bytes);
         const int32_t* order = hold(permutation, width);
         require(!order || std::all_of(order, order + width, [&](int32_t i) { return 0 <= i && i < width; }),
                 "a permutation points outside its source");
-        runner.add(Linear{source,
-                          target,
-                          matrix,
-                          {width, hold(norm_weight, width), norm_epsilon, order},
-                          {hold(bias, matrix.panel_count * kPanelColumns), gated, accumulate}});
+        require(0 <= activation && activation <= Activation::clip, "the activation is unknown");
+        return {source,
+                target,
+                matrix,
+                {width, hold(norm_weight, width), norm_epsilon, order},
+                {hold(bias, matrix.panel_count * kPanelColumns), gated, accumulate},
+                {Activation::Kind(activation), limit}};
+    }
+
+    Norm norm(Array<float> weight, MaybeArray<float> bias, float epsilon, bool centred) {
+        const int width = int(weight.size());
+        return {width, hold<float>(weight, width), hold(bias, width), epsilon, centred};
+    }
+
+    void add_rotate_and_store(int source, int layer, std::vector<float> frequencies, float magnitude,
+                              std::vector<Norm> head_norms) {
+        const int rotation = runner.add_rotation({std::move(frequencies), magnitude});
+        runner.add(RotateAndStore{source, layer, rotation, std::move(head_norms)});
+    }
+
+    void add_attend(int source, int target, int layer, float scale, int window, float soft_cap,
+                    MaybeArray<float> slopes) {
+        require(window >= 0 && soft_cap >= 0, "a window or a cap is negative");
+        runner.add(Attend{source, target, layer, {scale, window, soft_cap, hold(slopes, heads_)}});
     }
 
     void adapt(Adapter& adapter, size_t op, Array<float> down, Array<float> up) const {
@@ -113,6 +132,7 @@ private:
     }
 
     Processor& processor_;
+    int heads_;
 
 public:
     Runner runner;
@@ -152,18 +172,31 @@ PYBIND11_MODULE(_cpu, module) {
 
     py::class_<Adapter>(module, "Adapter");
 
+    py::class_<Linear>(module, "Linear");
+    py::class_<Norm>(module, "Norm");
+
     py::class_<BoundRunner>(module, "Runner")
-        .def(py::init<Processor&, const std::vector<int>&, CacheShape, std::vector<float>, Array<uint8_t>>(),
-             py::keep_alive<1, 2>(), "processor"_a, "widths"_a, "shape"_a, "frequencies"_a,
-             "cache"_a.noconvert())
-        .def("add_embed", &BoundRunner::add_embed)
-        .def("add_linear", &BoundRunner::add_linear, "source"_a, "target"_a, "matrix"_a, "panels"_a,
-             py::kw_only(), "permutation"_a = py::none(), "norm_weight"_a = py::none(), "norm_epsilon"_a = 0,
-             "bias"_a = py::none(), "gated"_a = false, "accumulate"_a = false)
-        .def("add_rotate_and_store",
-             [](BoundRunner& self, int source, int layer) { self.runner.add(RotateAndStore{source, layer}); })
-        .def("add_attend", [](BoundRunner& self, int source, int target,
-                              int layer) { self.runner.add(Attend{source, target, layer}); })
+        .def(py::init<Processor&, const std::vector<int>&, CacheShape, Array<uint8_t>>(),
+             py::keep_alive<1, 2>(), "processor"_a, "widths"_a, "shape"_a, "cache"_a.noconvert())
+        .def("linear", &BoundRunner::linear, "source"_a, "target"_a, "matrix"_a, "panels"_a, py::kw_only(),
+             "permutation"_a = py::none(), "norm_weight"_a = py::none(), "norm_epsilon"_a = 0,
+             "bias"_a = py::none(), "gated"_a = false, "accumulate"_a = false, "activation"_a = 0,
+             "limit"_a = 0)
+        .def("norm", &BoundRunner::norm)
+        .def("add_embed", &BoundRunner::add_embed, "target"_a, "table"_a, "scale"_a = 1,
+             "by_position"_a = false, "accumulate"_a = false)
+        .def("add_linear", [](BoundRunner& self, const Linear& op) { self.runner.add(op); })
+        .def("add_rotate_and_store", &BoundRunner::add_rotate_and_store)
+        .def("add_attend", &BoundRunner::add_attend)
+        .def("add_normalise",
+             [](BoundRunner& self, int source, int target, Norm norm, bool accumulate) {
+                 self.runner.add(Normalise{source, target, norm, accumulate});
+             })
+        .def("add_experts",
+             [](BoundRunner& self, int routes, std::vector<Linear> ups, std::vector<Linear> downs, int chosen,
+                bool renormalises) {
+                 self.runner.add(Experts{routes, std::move(ups), std::move(downs), chosen, renormalises});
+             })
         .def("add_keep_outputs",
              [](BoundRunner& self, std::vector<int> buffers) {
                  self.runner.add(KeepOutputs{std::move(buffers)});

@@ -13,10 +13,10 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from tiny_models import edit_json, make_tiny_llama
 from treadle import CheckpointError, Sampling
-from treadle.backends.program import Attend, KeepOutputs
+from treadle.backends.program import Attend, KeepOutputs, Scoring
 from treadle.checkpoint import Checkpoint
 from treadle.models import build_program, check_supported
-from treadle.models.rope import rotary_frequencies
+from treadle.models.rope import rotation_of
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -113,7 +113,7 @@ def test_rotary_frequencies_equal_transformers_in_both_layouts(model_copy, rope,
     expected = LlamaRotaryEmbedding(AutoConfig.from_pretrained(model_copy)).inv_freq
     # PyTorch's own power function is off by a last bit here and there, depending on the processor.
     np.testing.assert_array_max_ulp(
-        np.float32(rotary_frequencies(Checkpoint.open(str(model_copy)), head_width)), expected.numpy(), 2
+        np.float32(rotation_of(Checkpoint.open(str(model_copy)), head_width).frequencies), expected.numpy(), 2
     )
 
 
@@ -129,7 +129,10 @@ def test_the_program_has_biases_and_its_own_head_width(tmp_path):
         )
     )
     *_, last_attend, keep, out, gate_and_up, down, head = program.ops
-    assert (last_attend, keep) == (Attend("qkv", "attended", 1), KeepOutputs(("residual", "attended")))
+    assert (last_attend, keep) == (
+        Attend("qkv", "attended", 1, Scoring(scale=24**-0.5)),
+        KeepOutputs(("residual", "attended")),
+    )
     assert sum(isinstance(op, KeepOutputs) for op in program.ops) == 1
     assert [len(op.biases) for op in (program.ops[1], out, gate_and_up, down, head)] == [3, 1, 2, 1, 0]
     assert head.weights == (HEAD,)
@@ -178,14 +181,14 @@ def test_a_wrong_tensor_is_refused_by_name(model_copy, changes, message):
         ({"model_type": "mamba"}, "model_type 'mamba' is not supported"),
         ({"model_type": None}, "model_type"),
         ({"quantization_config": {"quant_method": "gptq"}}, r"quantised \(gptq\)"),
-        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"hidden_act": "mish"}, "hidden_act 'mish'"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads 3"),
         ({"head_dim": 15}, "head_dim 15"),
         ({"sliding_window": 32}, "sliding_window 32"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
+        ({"rope_scaling": {"type": "mrope"}}, "rope_type 'mrope'"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": {"type": "linear", "factor": 2.0, "mscale": 3}}, "mscale"),
     ],

@@ -37,11 +37,10 @@ def multiplier(instruction_set, quantised, rows):
     panels = np.empty(matrix.nbytes, np.uint8)
     pack(quantised, panels)
     processor = _cpu.Processor(instruction_set, 2)
-    runner = _cpu.Runner(processor, [inputs, OUTPUTS], shape, [1], np.zeros(shape.page_bytes, np.uint8))
+    runner = _cpu.Runner(processor, [inputs, OUTPUTS], shape, np.zeros(shape.page_bytes, np.uint8))
     runner.add_embed(0, rows)
-    runner.add_linear(
-        0, 1, matrix, panels, permutation=form.permutation and np.array(form.permutation, np.int32)
-    )
+    order = form.permutation and np.array(form.permutation, np.int32)
+    runner.add_linear(runner.linear(0, 1, matrix, panels, permutation=order))
     return lambda ids: runner.logits(
         [Span(array("i", ids), 0, len(ids), (), array("i", [0]), len(ids), None)]
     )

@@ -36,9 +36,9 @@ def test_codes_from_elsewhere_run_as_they_are(instruction_set, permuted, bits, g
     pack(Quantised(form, codes, scales, offsets if has_offsets else None), panels)
     shape = _cpu.CacheShape(1, 1, 1, 2, 16, 16)
     cache = np.zeros(shape.page_bytes, np.uint8)
-    runner = _cpu.Runner(_cpu.Processor(instruction_set, 2), [INPUTS, OUTPUTS], shape, [1.0], cache)
+    runner = _cpu.Runner(_cpu.Processor(instruction_set, 2), [INPUTS, OUTPUTS], shape, cache)
     runner.add_embed(0, rows)
-    runner.add_linear(0, 1, matrix, panels, permutation=order if permuted else None)
+    runner.add_linear(runner.linear(0, 1, matrix, panels, permutation=order if permuted else None))
     product = runner.logits([Span(array("i", range(ROWS)), 0, ROWS, (), array("i", [0]), ROWS, None)])
 
     weights = scales.repeat(group, 1) * (codes - 2.0 ** (bits - 1) - offsets.repeat(group, 1))

@@ -38,14 +38,7 @@ def make_tiny_llama(folder, *, dtype="bfloat16", shards=1, **config_overrides):
 
     folder = Path(folder)
     model = LlamaForCausalLM(LlamaConfig(**TINY_LLAMA | config_overrides))
-    generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=generator)
-        # transformers' own values give flat attention, norms of 1 and biases of 0, which all hide mistakes.
-        if parameter.ndim == 2:
-            parameter.data = noise * 1.5 * parameter.shape[1] ** -0.5
-        else:
-            parameter.data = noise * 0.2 + ("norm" in name)
+    randomise(model)
     model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
 
     # Measured on the layers alone, or they would all share a file beside the far larger embedding.
@@ -55,6 +48,24 @@ def make_tiny_llama(folder, *, dtype="bfloat16", shards=1, **config_overrides):
     for name in TOKENIZER_FILES:
         shutil.copyfile(smol / name, folder / name)
     return folder
+
+
+def randomise(model):
+    """transformers' own values give flat attention, norms of 1 and biases of 0, which all hide mistakes."""
+    import torch
+    from transformers.pytorch_utils import Conv1D
+
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        module = model.get_submodule(name.rpartition(".")[0])
+        if parameter.ndim > 1:
+            parameter.data = noise * 1.5 * parameter.shape[0 if isinstance(module, Conv1D) else -1] ** -0.5
+        else:
+            kind = type(module).__name__  # Gemma's norms add the 1 themselves
+            parameter.data = noise * 0.2 + (
+                "Norm" in kind and "Gemma" not in kind and name.endswith("weight")
+            )
 
 
 def edit_json(path, **changes):

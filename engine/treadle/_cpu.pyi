@@ -71,6 +71,8 @@ class Processor:
         """Codes, scales and offsets. Overwrites the weights."""
 
 class Adapter: ...
+class Linear: ...
+class Norm: ...
 
 class Runner:
     seconds: list[float]  # spent so far in each kind of op, in the order of `Op`
@@ -79,11 +81,17 @@ class Runner:
         processor: Processor,
         widths: Sequence[int],
         shape: CacheShape,
-        frequencies: Sequence[float],
         cache: NDArray[np.uint8],
     ) -> None: ...
-    def add_embed(self, target: int, table: NDArray[Any], /) -> None: ...
-    def add_linear(
+    def add_embed(
+        self,
+        target: int,
+        table: NDArray[Any],
+        scale: float = 1,
+        by_position: bool = False,
+        accumulate: bool = False,
+    ) -> None: ...
+    def linear(
         self,
         source: int,
         target: int,
@@ -96,9 +104,39 @@ class Runner:
         bias: NDArray[np.float32] | None = None,
         gated: bool = False,
         accumulate: bool = False,
+        activation: int = 0,
+        limit: float = 0,
+    ) -> Linear:
+        """This and the next are for the same runner's `add_` methods, since it keeps their arrays alive."""
+
+    def norm(
+        self, weight: NDArray[np.float32], bias: NDArray[np.float32] | None, epsilon: float, centred: bool, /
+    ) -> Norm: ...
+    def add_linear(self, linear: Linear, /) -> None: ...
+    def add_normalise(self, source: int, target: int, norm: Norm, accumulate: bool, /) -> None: ...
+    def add_experts(
+        self, routes: int, ups: list[Linear], downs: list[Linear], chosen: int, renormalises: bool, /
     ) -> None: ...
-    def add_rotate_and_store(self, source: int, layer: int, /) -> None: ...
-    def add_attend(self, source: int, target: int, layer: int, /) -> None: ...
+    def add_rotate_and_store(
+        self,
+        source: int,
+        layer: int,
+        frequencies: Sequence[float],
+        magnitude: float,
+        head_norms: list[Norm],
+        /,
+    ) -> None: ...
+    def add_attend(
+        self,
+        source: int,
+        target: int,
+        layer: int,
+        scale: float,
+        window: int,
+        soft_cap: float,
+        slopes: NDArray[np.float32] | None,
+        /,
+    ) -> None: ...
     def add_keep_outputs(self, buffers: Sequence[int], /) -> None: ...
     def new_adapter(self) -> Adapter: ...
     def adapt(self, adapter: Adapter, op: int, down: NDArray[np.float32], up: NDArray[np.float32], /) -> None:

@@ -43,7 +43,17 @@ class Runner:
         records: int,
         overlaps: bool,
     ) -> None: ...
-    def add_gather(self, kept: bool, table: Tensor, width: int, output: Any, /) -> None: ...
+    def add_gather(
+        self,
+        kept: bool,
+        table: Tensor,
+        width: int,
+        output: Any,
+        scale: float,
+        by_position: bool,
+        accumulate: bool,
+        /,
+    ) -> None: ...
     def add_product(
         self,
         *,
@@ -63,13 +73,33 @@ class Runner:
         adapter_entry: int,
         lowered: Tensor | None,
         update: Tensor | None,
+        activation: int,
+        limit: float,
     ) -> None: ...
-    def add_turns(self, frequencies: Tensor, turns: Tensor, /) -> None: ...
+    def add_normalise(
+        self, kept: bool, source: Tensor, norm: Any, accumulate: bool, output: Any, /
+    ) -> None: ...
+    def add_head_norms(self, heads: Tensor, norm: Any, /) -> None: ...
+    def add_experts(
+        self, kept: bool, mixture: Any, routes: Tensor, operand: Tensor, output: Any, /
+    ) -> None: ...
+    def add_turns(self, frequencies: Tensor, pairs: int, magnitude: float, turns: Tensor, /) -> None: ...
     def add_store(
-        self, cache: Tensor, layer: int, heads: Tensor, turns: Tensor, queries: Tensor, /
+        self, cache: Tensor, layer: int, heads: Tensor, turns: Tensor, pairs: int, queries: Tensor, /
     ) -> None: ...
     def add_attend(
-        self, cache: Tensor, layer: int, queries: Tensor, records: Tensor, arrivals: Tensor, output: Any, /
+        self,
+        cache: Tensor,
+        layer: int,
+        queries: Tensor,
+        records: Tensor,
+        arrivals: Tensor,
+        output: Any,
+        scale: float,
+        window: int,
+        soft_cap: float,
+        slopes: Tensor | None,
+        /,
     ) -> None: ...
     def add_select(self, logits: Tensor, /) -> None: ...
     def begin(

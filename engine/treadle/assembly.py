@@ -69,7 +69,7 @@ def assemble(checkpoint: Checkpoint, options: Options, on_loading: OnLoading, cl
     checkpoints = [checkpoint, *_draft_checkpoint(checkpoint, options, on_loading)]
     models = [_model(each) for each in checkpoints]
     program, tensors = models[0]
-    on_loading(Loading("load", 0, sum(map(tensors.nbytes, tensors.shapes))))
+    on_loading(Loading("load", 0, sum(map(tensors.nbytes, tensors.shapes.keys() - tensors.views.keys()))))
     pages, threads = count_pages(models, options), options.threads or host.usable_threads()
     backend = load_backend(program, tensors, options, pages=pages, threads=threads, on_loading=on_loading)
     samplers, draft_model = Samplers(checkpoint), None
@@ -98,6 +98,8 @@ def assemble(checkpoint: Checkpoint, options: Options, on_loading: OnLoading, cl
         replayable=options.backend == "native" and options.prefill == "exact",
         rope_scale=options.rope_scale,
         rope_alpha=options.rope_alpha,
+        long_rope=checkpoint.long_rope,
+        experts_per_token=options.experts_per_token,
     )
     drafter = Drafter(cost, draft_model)
     drafter.enabled = options.draft != "off"

@@ -35,6 +35,8 @@ class Provenance(Struct, frozen=True):
     rope_scale: float = 1.0
     rope_alpha: float = 1.0
     url: str | None = None  # of a server; what it does not tell is ""
+    long_rope: bool = False  # LongRoPE has its factors for long contexts
+    experts_per_token: int | None = None
 
 
 class Result(Struct, frozen=True, kw_only=True):

@@ -30,6 +30,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_seq_len: Annotated[int, Meta(ge=2, lt=2**31)] | None = None
     rope_scale: Annotated[float, Meta(ge=1, le=1024)] = 1.0
     rope_alpha: Annotated[float, Meta(ge=1, le=1e6)] = 1.0
+    experts_per_token: Annotated[int, Meta(ge=1)] | None = None
     seed: int = 0  # jobs with no seed of their own derive one from this
 
     @property

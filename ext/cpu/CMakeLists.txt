@@ -10,10 +10,12 @@ target_compile_options(treadle_flags INTERFACE -ffp-contract=off -fno-math-errno
 
 set(sampling adjustments.cpp chain.cpp cuts.cpp history.cpp scores.cpp step.cpp trace.cpp)
 list(TRANSFORM sampling PREPEND sampling/)
-add_library(treadle_cpu STATIC adapter.cpp batch.cpp dispatch.cpp pool.cpp runner.cpp runner_adapters.cpp ${sampling})
+set(runner runner.cpp runner_adapters.cpp runner_experts.cpp runner_setup.cpp)
+add_library(treadle_cpu STATIC adapter.cpp batch.cpp dispatch.cpp pool.cpp ${runner} ${sampling})
 # These small files are compiled as one, since most of their time goes on the same headers.
 set_target_properties(treadle_cpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${sampling} PROPERTIES UNITY_GROUP sampling)
+set_source_files_properties(${runner} PROPERTIES UNITY_GROUP runner)
 target_link_libraries(treadle_cpu PUBLIC treadle_flags Threads::Threads)
 
 function(add_instruction_set name)

@@ -75,6 +75,28 @@ struct Epilogue {
     bool accumulate;
 };
 
+struct Activation {
+    enum Kind { none, silu, gelu, gelu_tanh, relu, soft_cap, clip };  // none is silu for a gate
+
+    Kind kind = none;
+    float limit = 0;
+};
+
+struct Norm {
+    int width;
+    const float* weight;
+    const float* bias;  // or null
+    float epsilon;
+    bool centred;  // LayerNorm
+};
+
+struct Scoring {
+    float scale;
+    int window = 0;  // this and the next are off at 0
+    float soft_cap = 0;
+    const float* slopes = nullptr;  // of each query head
+};
+
 struct Rows {
     float* data;
     size_t stride;
@@ -106,6 +128,8 @@ struct alignas(64) Query {
     float peak;
     float scale;
     Position position;
+    int32_t first_seen;  // the earliest position within the window
+    float slope;
     alignas(64) int16_t codes[kMaxHeadWidth];
     float sum[kMaxHeadWidth];
     char padding[kLineBytes];  // to an odd number of lines, which spreads queries over the cache sets
@@ -149,15 +173,18 @@ struct Kernels {
                         int count, Rows source, Rows reduced);
     // Adds the listed rows times `up` to half a panel of `sums`, which is [row][kPanelColumns].
     void (*expand_rows)(const float* up, int ranks, const int* rows, int count, Rows reduced, float* sums);
-    // The epilogue alone.
+    // The epilogue alone, which here may have any activation.
     void (*finish_panel)(const float* sums, int panel, int first_row, int end_row, const Epilogue&,
-                         Rows target);
+                         Activation, Rows target);
+    // The target may be the source.
+    void (*normalise)(const float* source, const Norm&, bool accumulate, float* target);
 
-    // `turn` is the row's cosines, then its sines.
-    void (*rotate_and_store)(const CacheLayer&, int kv_head, float* row, const float* turn, Position);
+    // `turn` is the row's cosines, then its sines, for so many pairs.
+    void (*rotate_and_store)(const CacheLayer&, int kv_head, float* row, const float* turn, int pairs,
+                             Position);
     // `queries` has room for the query heads of `count` rows.
-    void (*attend)(const CacheLayer&, int kv_head, const int* rows, int count, const Position* positions,
-                   Rows source, Rows target, Query* queries, Upcoming);
+    void (*attend)(const CacheLayer&, const Scoring&, int kv_head, const int* rows, int count,
+                   const Position* positions, Rows source, Rows target, Query* queries, Upcoming);
     // Asks for the scattered memory that the two kernels above will touch for one row.
     void (*fetch_row)(const CacheLayer&, int kv_head, const float* source, const float* target, Position);
 

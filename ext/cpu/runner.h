@@ -1,42 +1,13 @@
 // Runs a Program's ops over a batch. It owns scratch memory only; weights and cache are the caller's.
 #pragma once
 
+#include <algorithm>
 #include <array>
-#include <variant>
 
 #include "batch.h"
+#include "ops.h"
 
 namespace treadle {
-
-enum class Dtype { float32, float16, bfloat16 };
-
-struct Embed {
-    int target;
-    const void* table;
-    Dtype dtype;
-    int vocabulary;
-};
-
-struct Linear {
-    int source, target;
-    Matrix matrix;
-    Prologue prologue;
-    Epilogue epilogue;
-};
-
-struct RotateAndStore {
-    int source, layer;
-};
-
-struct Attend {
-    int source, target, layer;
-};
-
-struct KeepOutputs {
-    std::vector<int> buffers;
-};
-
-using Op = std::variant<Embed, Linear, RotateAndStore, Attend, KeepOutputs>;
 
 struct CacheShape {
     int layers, heads, kv_heads, head_width, key_bits, value_bits;
@@ -51,11 +22,37 @@ struct CacheShape {
 // Throws unless the kernels can run this format. The panels are left for the caller to point at.
 Matrix describe_matrix(int outputs, int inputs, int bits, int group, bool has_offsets, bool rotated);
 
+inline int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+inline Upcoming panel_of(const Matrix& matrix, int panel) {
+    return {matrix.panels + panel * matrix.panel_bytes, matrix.panel_bytes};
+}
+
+// Which rows go to which experts.
+struct Routing {
+    struct Choice {
+        int expert, slot;
+        float share;
+    };
+    struct Slot {
+        int row, busy;
+    };
+    struct Busy {
+        int expert, first, count;  // its slots
+        Activations activations;
+    };
+
+    std::vector<Choice> choices;  // [row][chosen]
+    std::vector<Slot> slots;
+    std::vector<Busy> busy;  // the experts that have any
+};
+
 class Runner {
 public:
-    Runner(const Kernels&, Pool&, const std::vector<int>& widths, CacheShape, std::vector<float> frequencies,
-           std::span<uint8_t> cache);
+    Runner(const Kernels&, Pool&, const std::vector<int>& widths, CacheShape, std::span<uint8_t> cache);
 
+    // Layers that rotate alike get the same number, and share their cosines and sines.
+    int add_rotation(const Rotation&);
     // Throws if the op does not fit the buffers or the cache.
     void add(Op op);
     // Gives the adapter a term for a product. Throws if it does not fit.
@@ -69,6 +66,14 @@ public:
     std::array<double, std::variant_size_v<Op>> seconds{};  // spent in each kind of op so far
 
 private:
+    // Less than this is done sooner than it can be handed to another thread.
+    static constexpr int kFloatsWorthATask = 2048;
+
+    struct Turns {
+        Rotation rotation;
+        std::vector<float> values = {};  // each row's cosines, then its sines
+    };
+
     struct Buffer {
         int width;
         Scratch memory;
@@ -87,15 +92,31 @@ private:
     void execute(const RotateAndStore&, const Batch&);
     void execute(const Attend&, const Batch&);
     void execute(const KeepOutputs&, const Batch&);
+    void execute(const Normalise&, const Batch&);
+    void execute(const Experts&, const Batch&);
 
+    // Calls body(row, thread) for rows of so many floats.
+    template <class Body>
+    void share_rows(int rows, int floats, const Body& body) {
+        const int each = kFloatsWorthATask / floats + 1;
+        pool_.run(divide_up(rows, each), [&](int task, int thread) {
+            for (int row = task * each; row < std::min(rows, (task + 1) * each); ++row) body(row, thread);
+        });
+    }
+
+    void check(const Linear&) const;
+    static size_t room_for_row(const Matrix&);
+    size_t stride_of(int buffer) const;
     Rows reserve(int buffer);
     Activations quantise(const Linear&);
     int row_blocks() const;
     void group_by_adapter(const std::vector<Span>&);
     Rows reduce(const Linear&);  // each adapted row times its `down`; no data if no adapter has this op
-    void multiply_adapted(const Linear&, const Activations&, Rows reduced, int panel, int first_row,
-                          int end_row, float* sums, Upcoming) const;
-    void store_row(const CacheLayer&, int kv_head, Rows source, int row, const Batch&);
+    void multiply_in_steps(const Linear&, const Activations&, Rows reduced, int panel, int first_row,
+                           int end_row, float* sums, Upcoming) const;
+    void route(const Experts&);
+    Rows multiply_experts(const std::vector<Linear>&, Rows source, bool by_slot, Scratch& memory);
+    void store_row(const RotateAndStore&, const CacheLayer&, int kv_head, Rows source, int row, const Batch&);
     Upcoming next_weights(int thread) const;
     CacheLayer cache_layer(int layer) const;
     void compute_turns(const Batch&);
@@ -103,15 +124,15 @@ private:
     const Kernels& kernels_;
     Pool& pool_;
     CacheShape shape_;
-    std::vector<float> frequencies_;
     std::span<uint8_t> cache_;
     std::vector<Op> ops_;
     int vocabulary_ = 0;
 
     std::vector<Buffer> buffers_;
-    Scratch codes_, scales_, per_thread_, reduced_;
+    Scratch codes_, scales_, per_thread_, reduced_, expert_inner_, expert_results_;
     std::vector<AdaptedRows> adapted_;
-    std::vector<float> turns_;
+    std::vector<Turns> turns_;
+    Routing routing_;
     size_t op_index_ = 0;
     int rows_ = 0;
 };

@@ -65,9 +65,9 @@ Rows Runner::reduce(const Linear& op) {
     return reduced;
 }
 
-// The plain product goes to `sums`, since the term must be added before the bias and the gate.
-void Runner::multiply_adapted(const Linear& op, const Activations& activations, Rows reduced, int panel,
-                              int first_row, int end_row, float* sums, Upcoming upcoming) const {
+// The plain product goes to `sums`, since any term must be added before the bias and the activation.
+void Runner::multiply_in_steps(const Linear& op, const Activations& activations, Rows reduced, int panel,
+                               int first_row, int end_row, float* sums, Upcoming upcoming) const {
     for (const AdaptedRows& group : adapted_) {
         if (!group.term) continue;
         const LowRank::Half* halves = &group.term->halves[2 * panel];
@@ -86,7 +86,8 @@ void Runner::multiply_adapted(const Linear& op, const Activations& activations, 
                                  {reduced.data + half.first_rank, reduced.stride}, sums + h * kHalfPanel);
         }
     }
-    kernels_.finish_panel(sums, panel, first_row, end_row, op.epilogue, buffers_[op.target].rows);
+    kernels_.finish_panel(sums, panel, first_row, end_row, op.epilogue, op.activation,
+                          buffers_[op.target].rows);
 }
 
 }  // namespace treadle

@@ -22,6 +22,7 @@ constexpr int kTaskQueries = 16;  // the rows of the matrix instruction
 constexpr int kMaxHeadWidth = 256;
 constexpr int kMaxRank = 2048;  // of an adapter, summed over the weights of one product
 constexpr int kCandidates = 64;
+constexpr int kLowBand = 8, kHighBand = 32;  // the slots of an expert that one block takes
 
 __host__ __device__ constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 
@@ -81,6 +82,16 @@ struct Gather {
     Dtype dtype;
     int width, table_stride;
     Output output;
+    float scale;
+    int positions;  // if there are any, the table has a row for each, and is read by position
+    bool accumulate;
+};
+
+struct Activation {
+    enum Kind { none, silu, gelu, gelu_tanh, relu, soft_cap, clip };  // none is silu for a gate
+
+    Kind kind;
+    float limit;
 };
 
 // An entry of an adapter's table. The rank is 0 where it leaves the product alone.
@@ -104,6 +115,60 @@ struct Product {
     int adapter_entry;
     float* lowered;  // [row][kMaxRank]
     float* update;   // [row][output]; null where no row of the step has an adapter for this product
+    Activation activation;
+};
+
+struct Norm {
+    int width;
+    const float* weight;
+    const float* bias;  // or null
+    float epsilon;
+    bool centred;  // LayerNorm
+};
+
+struct Normalise {
+    Phase phase;
+    const float* source;  // with the output's stride
+    Norm norm;
+    bool accumulate;
+    Output output;
+};
+
+// In place. The norm has weights for each of the heads in turn.
+struct NormaliseHeads {
+    float* heads;
+    int stride, count;
+    Norm norm;
+};
+
+struct Choice {
+    int expert, slot;
+    float share;
+};
+
+// A block takes as many slots from `first` as it can, if they come before `end`.
+struct Band {
+    int expert, first, end;
+};
+
+struct Bands {
+    const Band* bands;
+    const uint8_t* const* matrices;  // of each expert
+};
+
+struct Experts {
+    Phase phase;
+    const float* routes;
+    int routes_stride, count, chosen;
+    bool renormalises;
+    const Bf16* operand;
+    Product up, down;                // whose rows are slots, and whose matrices give only the shape
+    const uint8_t* const* matrices;  // each expert's for `up`, then for `down`
+    int most_slots;
+    Bf16* slots;      // the operand of `up`
+    Choice* choices;  // [row][chosen]
+    Band* bands;      // room for one a slot
+    Output output;
 };
 
 // One layer's cache. A block is one KV head of one page: tiles of keys, tiles of values, and below 16 bits a
@@ -129,10 +194,11 @@ struct Cache {
     }
 };
 
-// The cosine and sine of each row's angles, which all layers share.
+// The cosine and sine of each row's angles, which the layers that rotate alike share.
 struct Turns {
     const float* frequencies;
     int count;
+    float magnitude;
     float2* turns;  // [row][count]
 };
 
@@ -141,7 +207,15 @@ struct Store {
     const float* heads;
     int stride;
     const float2* turns;
+    int pairs;
     Bf16* queries;  // [row][head][padded width]
+};
+
+struct Scoring {
+    float scale;
+    int window;  // this and the next are off at 0
+    float soft_cap;
+    const float* slopes;  // of each query head, or null
 };
 
 struct Attend {
@@ -150,6 +224,7 @@ struct Attend {
     float* records;  // [record][KV head][record_floats]
     int* arrivals;   // [record][KV head]; zero between launches
     Output output;
+    Scoring scoring;
 };
 
 // Best first, with ties to the lower token.
@@ -179,6 +254,11 @@ void launch(const Turns&, const Launch&);
 void launch(const Store&, const Launch&);
 void launch(const Attend&, const Launch&);
 void launch(const Select&, const Launch&);
+void launch(const Normalise&, const Launch&);
+void launch(const NormaliseHeads&, const Launch&);
+void launch(const Experts&, const Launch&);
+// The product of so many bands, each with its expert's matrix.
+void launch_bands(const Product&, const Bands&, int height, int count, const Launch&);
 // Fills the product's `update`.
 void launch_adapters(const Product&, const Launch&);
 

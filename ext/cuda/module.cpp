@@ -41,16 +41,29 @@ public:
           vocabulary_(vocabulary),
           records_(records) {}
 
-    void add_gather(bool kept, const py::object& table, int width, const py::object& output) {
+    void add_gather(bool kept, const py::object& table, int width, const py::object& output, float scale,
+                    bool by_position, bool accumulate) {
         const std::string name = py::str(table.attr("dtype"));
         const Dtype dtype = name == "torch.float32"   ? Dtype::float32
                             : name == "torch.float16" ? Dtype::float16
                                                       : Dtype::bfloat16;
         require(dtype != Dtype::bfloat16 || name == "torch.bfloat16", "a table holds floats");
         const int stride = table.attr("stride")(0).cast<int>();
-        const size_t bytes = (kept ? rows_ : vocabulary_) * stride * (dtype == Dtype::float32 ? 4 : 2);
-        const Gather op{kept ? kKept : kAll, hold<char>(table, bytes), dtype, width, stride,
-                        output_of(output)};
+        const size_t positions = by_position ? py::len(table) : 0;
+        const size_t bytes = (kept          ? rows_
+                              : by_position ? positions
+                                            : vocabulary_) *
+                             stride * (dtype == Dtype::float32 ? 4 : 2);
+        const Gather op{kept ? kKept : kAll,
+                        hold<char>(table, bytes),
+                        dtype,
+                        width,
+                        stride,
+                        output_of(output),
+                        scale,
+                        int(positions),
+                        accumulate};
+        require(!accumulate || op.output.values, "a gather lacks a buffer");
         require(width <= stride && width <= op.output.stride, "a table does not fit its target");
         runner.add(op);
     }
@@ -58,7 +71,9 @@ public:
     void add_product(bool kept, const py::object& weights, int bits, int outputs, int inputs,
                      const py::object& operand, const py::object& squares, int norm_width, float norm_epsilon,
                      const py::object& bias, bool gated, bool accumulate, const py::object& output,
-                     int adapter_entry, const py::object& lowered, const py::object& update) {
+                     int adapter_entry, const py::object& lowered, const py::object& update, int activation,
+                     float limit) {
+        require(0 <= activation && activation <= Activation::clip, "the activation is unknown");
         require(bits == 4 || bits == 8 || bits == 16, "weights have 4, 8 or 16 bits");
         require(outputs > 0 && inputs > 0 && outputs % kChunk == 0 && inputs % kChunk == 0,
                 "a matrix is whole chunks");
@@ -75,7 +90,8 @@ public:
                          output_of(output),
                          adapter_entry,
                          hold<float>(lowered, rows_ * kMaxRank),
-                         hold<float>(update, rows_ * outputs)};
+                         hold<float>(update, rows_ * outputs),
+                         {Activation::Kind(activation), limit}};
         require(op.operand && op.operand != op.output.operand,
                 "a product needs an operand apart from its own");
         require(outputs == op.output.stride * (1 + gated), "a matrix does not fit its target");
@@ -85,26 +101,73 @@ public:
         runner.add(op);
     }
 
-    void add_turns(const py::object& frequencies, const py::object& turns) {
-        const int count = shape_.head_width / 2;
-        runner.add(Turns{hold<float>(frequencies, count), count, hold<float2>(turns, rows_ * count)});
+    void add_normalise(bool kept, const py::object& source, const py::object& norm, bool accumulate,
+                       const py::object& output) {
+        const Output target = output_of(output);
+        const Normalise op{kept ? kKept : kAll, hold<float>(source, rows_ * target.stride), norm_of(norm, 1),
+                           accumulate, target};
+        require(op.source && op.norm.width <= target.stride && (!accumulate || target.values),
+                "a norm does not fit its buffers");
+        runner.add(op);
+    }
+
+    void add_head_norms(const py::object& heads, const py::object& norm) {
+        const int stride = heads.attr("stride")(0).cast<int>(), count = shape_.heads + shape_.kv_heads;
+        const NormaliseHeads op{hold<float>(heads, rows_ * stride), stride, count, norm_of(norm, count)};
+        require(op.norm.width * count <= stride, "the norms do not fit the heads");
+        runner.add(op);
+    }
+
+    void add_experts(bool kept, const py::object& mixture, const py::object& routes,
+                     const py::object& operand, const py::object& output) {
+        const auto number = [&](const char* name) { return mixture.attr(name).cast<int>(); };
+        const Output target = output_of(output);
+        const int count = number("count"), chosen = number("chosen"), inner = number("inner"),
+                  width = target.stride;
+        const int routes_stride = routes.attr("stride")(0).cast<int>();
+        require(0 < chosen && chosen <= count && count <= routes_stride && target.values,
+                "the experts do not fit their buffers");
+        const size_t slots = rows_ * chosen;
+        Bf16* inputs = hold<Bf16>(mixture.attr("inputs"), slots * width);
+        Product up{}, down{};
+        up.matrix = {nullptr, number("up_bits"), 2 * inner / kPanel, width / kChunk};
+        up.operand = inputs, up.gated = true, up.output.stride = inner;
+        down.matrix = {nullptr, number("down_bits"), width / kPanel, inner / kChunk};
+        down.operand = up.output.operand = hold<Bf16>(mixture.attr("expanded"), slots * inner);
+        down.output.stride = width, down.output.values = hold<float>(mixture.attr("results"), slots * width);
+        runner.add(Experts{
+            kept ? kKept : kAll, hold<float>(routes, rows_ * routes_stride), routes_stride, count, chosen,
+            mixture.attr("renormalises").cast<bool>(), hold<Bf16>(operand, rows_ * width), up, down,
+            hold<const uint8_t*>(mixture.attr("matrices"), 2 * count), int(slots), inputs,
+            hold<Choice>(mixture.attr("choices"), slots), hold<Band>(mixture.attr("bands"), slots), target});
+    }
+
+    void add_turns(const py::object& frequencies, int pairs, float magnitude, const py::object& turns) {
+        require(0 < pairs && 2 * pairs <= shape_.head_width, "a rotation does not fit a head");
+        runner.add(
+            Turns{hold<float>(frequencies, pairs), pairs, magnitude, hold<float2>(turns, rows_ * pairs)});
     }
 
     void add_store(const py::object& cache, int layer, const py::object& heads, const py::object& turns,
-                   const py::object& queries) {
+                   int pairs, const py::object& queries) {
+        require(0 <= pairs && 2 * pairs <= shape_.head_width, "a rotation does not fit a head");
         const int stride = heads.attr("stride")(0).cast<int>();
         require(stride >= (shape_.heads + 2 * shape_.kv_heads) * shape_.head_width,
                 "the source is not all heads");
         runner.add(Store{layer_of(cache, layer), hold<float>(heads, rows_ * stride), stride,
-                         hold<float2>(turns, rows_ * shape_.head_width / 2), queries_of(queries)});
+                         hold<float2>(turns, rows_ * std::max(pairs, 1)), pairs, queries_of(queries)});
     }
 
     void add_attend(const py::object& cache, int layer, const py::object& queries, const py::object& records,
-                    const py::object& arrivals, const py::object& output) {
+                    const py::object& arrivals, const py::object& output, float scale, int window,
+                    float soft_cap, const py::object& slopes) {
         const size_t count = records_ * shape_.kv_heads;
-        const Attend op{layer_of(cache, layer), queries_of(queries),
-                        hold<float>(records, count * shape_.record_floats()), hold<int>(arrivals, count),
-                        output_of(output)};
+        const Attend op{layer_of(cache, layer),
+                        queries_of(queries),
+                        hold<float>(records, count * shape_.record_floats()),
+                        hold<int>(arrivals, count),
+                        output_of(output),
+                        {scale, window, soft_cap, hold<float>(slopes, shape_.heads)}};
         require(op.output.stride >= shape_.heads * shape_.head_width && !op.output.gain,
                 "attention does not fit its target");
         runner.add(op);
@@ -177,6 +240,13 @@ private:
                 hold<float>(output.attr("squares"), rows_ * stride / kPanel)};
     }
 
+    Norm norm_of(const py::object& norm, int count) {
+        const int width = norm.attr("width").cast<int>();
+        return {width, hold<float>(norm.attr("weight"), count * width),
+                hold<float>(norm.attr("bias"), count * width), norm.attr("epsilon").cast<float>(),
+                norm.attr("centred").cast<bool>()};
+    }
+
     // The cache is [page][layer][bytes].
     Cache layer_of(const py::object& blocks, int layer) {
         Cache cache = shape_;
@@ -232,7 +302,11 @@ PYBIND11_MODULE(_cuda, module) {
         .def("add_gather", &BoundRunner::add_gather)
         .def("add_product", &BoundRunner::add_product, py::kw_only(), "kept"_a, "weights"_a, "bits"_a,
              "outputs"_a, "inputs"_a, "operand"_a, "squares"_a, "norm_width"_a, "norm_epsilon"_a, "bias"_a,
-             "gated"_a, "accumulate"_a, "output"_a, "adapter_entry"_a, "lowered"_a, "update"_a)
+             "gated"_a, "accumulate"_a, "output"_a, "adapter_entry"_a, "lowered"_a, "update"_a,
+             "activation"_a, "limit"_a)
+        .def("add_normalise", &BoundRunner::add_normalise)
+        .def("add_head_norms", &BoundRunner::add_head_norms)
+        .def("add_experts", &BoundRunner::add_experts)
         .def("add_turns", &BoundRunner::add_turns)
         .def("add_store", &BoundRunner::add_store)
         .def("add_attend", &BoundRunner::add_attend)

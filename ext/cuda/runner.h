@@ -9,7 +9,7 @@
 
 namespace treadle::gpu {
 
-using Op = std::variant<Gather, Product, Turns, Store, Attend, Select>;
+using Op = std::variant<Gather, Product, Turns, Store, Attend, Select, Normalise, NormaliseHeads, Experts>;
 
 // Frees a handle of the runtime. At exit the runtime may have gone first, so failures are ignored.
 template <auto Free>

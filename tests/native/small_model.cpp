@@ -1,6 +1,7 @@
 // Runs a small random model in each format on each instruction set, with no Python, and prints a line a run:
 // instruction set, bits of weights, keys and values with the group, whether single rows equal a batch, token,
 // logits.
+#include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <deque>
@@ -68,7 +69,7 @@ void run(const Kernels& kernels, int bits, int key_bits, int value_bits, int gro
     const CacheShape shape{1, kHeads, kKvHeads, kHeadWidth, key_bits, value_bits};
     std::vector<uint8_t> cache(2 * shape.page_bytes(), 0xff);
     const std::vector<int> widths{kWidth, (kHeads + 2 * kKvHeads) * kHeadWidth, kWidth, kInner, kVocabulary};
-    Runner runner(kernels, pool, widths, shape, model.noise(kHeadWidth / 2, 0.5f), cache);
+    Runner runner(kernels, pool, widths, shape, cache);
     const std::vector<float> table = model.noise(kVocabulary * kWidth, 1), norm(kWidth, 1.1f);
     Adapter adapter(&runner);
     const auto linear = [&](size_t op, Buffer source, Buffer target, bool gated) {
@@ -81,8 +82,8 @@ void run(const Kernels& kernels, int bits, int key_bits, int value_bits, int gro
     };
     runner.add(Embed{residual, table.data(), Dtype::float32, kVocabulary});
     linear(1, residual, heads, false);
-    runner.add(RotateAndStore{heads, 0});
-    runner.add(Attend{heads, attended, 0});
+    runner.add(RotateAndStore{heads, 0, runner.add_rotation({model.noise(kHeadWidth / 2, 0.5f)})});
+    runner.add(Attend{heads, attended, 0, {1 / std::sqrt(float(kHeadWidth))}});
     runner.add(KeepOutputs{{residual, attended}});
     linear(5, attended, residual, false);
     linear(6, residual, expanded, true);

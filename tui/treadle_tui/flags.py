@@ -33,6 +33,7 @@ ENGINE_FLAGS = {
     "max_seq_len": "The context, in tokens. By default the model's, times --rope-scale.",
     "rope_scale": "Stretch the context by dividing positions by this.",
     "rope_alpha": "Stretch the context by raising the base of RoPE (NTK scaling).",
+    "experts_per_token": "How many experts each token goes through. By default the model's.",
     "seed": "Jobs with no seed of their own derive one from this.",
 }
 JOB_PANELS = {

@@ -1,7 +1,7 @@
 """Binds a Program to the native runner, which then does each step in one call."""
 
+import functools
 from collections.abc import Callable
-from functools import partial
 from typing import assert_never
 
 import numpy as np
@@ -10,7 +10,22 @@ from treadle import _cpu
 from treadle.backends import host
 from treadle.backends.batch import Floats, Span
 from treadle.backends.packing import in_panel_order, pad_outputs
-from treadle.backends.program import Attend, Attention, Embed, KeepOutputs, Linear, Program, RotateAndStore
+from treadle.backends.program import (
+    ACTIVATIONS,
+    ROUTES,
+    Attend,
+    Attention,
+    Embed,
+    Experts,
+    KeepOutputs,
+    LayerNorm,
+    Linear,
+    Norm,
+    Normalise,
+    Program,
+    RotateAndStore,
+    bias_of,
+)
 from treadle.backends.weights import PackedWeights
 from treadle.checkpoint import Tensors
 from treadle.checkpoint.adapter import Adapter, LowRank
@@ -53,40 +68,71 @@ class CpuBackend:
         host.require_memory(weights=packed.nbytes, cache=pages * shape.page_bytes)
         cache = host.reserve_memory(pages * shape.page_bytes)
         self._pages = cache.reshape(pages, -1)
-        self.runner = _cpu.Runner(
-            processor, list(program.buffers.values()), shape, attention.frequencies, cache
-        )
+        self.runner = _cpu.Runner(processor, list(program.buffers.values()), shape, cache)
 
         panels = packed.load(processor, instruction_set, on_loading)
         buffer = list(program.buffers).index
         self._shapes = tensors.shapes
         self._linears: dict[int, tuple[Linear, Floats | None]] = {}  # with the norm's weight
+        runner = self.runner
+
+        @functools.cache
+        def floats(name: str) -> Floats:
+            return tensors.read(name).astype(np.float32)
+
+        def norm(each: Norm) -> _cpu.Norm:
+            bias = floats(name) if (name := bias_of(each)) else None
+            return runner.norm(floats(each.weight), bias, each.epsilon, isinstance(each, LayerNorm))
+
+        def linear(op: Linear) -> _cpu.Linear:
+            order = packed.placed[op].format.permutation
+            return runner.linear(
+                buffer(op.source),
+                buffer(op.target),
+                packed.placed[op].matrix,
+                panels[packed.placed[op].where],
+                permutation=None if order is None else np.array(order, np.int32),
+                norm_weight=floats(op.norm.weight) if op.norm else None,
+                norm_epsilon=op.norm.epsilon if op.norm else 0,
+                bias=_bias(op, tensors) if op.biases else None,
+                gated=op.gated,
+                accumulate=op.accumulate,
+                activation=ACTIVATIONS.index(op.activation),
+                limit=op.limit,
+            )
+
         for index, op in enumerate(program.ops):
             match op:
                 case Embed():
-                    self.runner.add_embed(buffer(op.target), tensors.read(op.table))
+                    table = tensors.read(op.table)
+                    runner.add_embed(buffer(op.target), table, op.scale, op.by_position, op.accumulate)
                 case Linear():
-                    norm_weight = tensors.read(op.norm.weight).astype(np.float32) if op.norm else None
-                    self._linears[index] = op, norm_weight
-                    order = packed.placed[op].format.permutation
-                    self.runner.add_linear(
+                    self._linears[index] = op, floats(op.norm.weight) if op.norm else None
+                    runner.add_linear(linear(op))
+                case Normalise():
+                    runner.add_normalise(buffer(op.source), buffer(op.target), norm(op.norm), op.accumulate)
+                case Experts():
+                    ups, downs = ([linear(expert[part]) for expert in op.experts] for part in (0, 1))
+                    runner.add_experts(buffer(ROUTES), ups, downs, op.chosen, op.renormalises)
+                case RotateAndStore():
+                    rotation, norms = op.rotation, [norm(each) for each in op.head_norms]
+                    runner.add_rotate_and_store(
+                        buffer(op.source), op.layer, rotation.frequencies, rotation.magnitude, norms
+                    )
+                case Attend():
+                    scoring = op.scoring
+                    slopes = np.array(scoring.slopes, np.float32) if scoring.slopes else None
+                    runner.add_attend(
                         buffer(op.source),
                         buffer(op.target),
-                        packed.placed[op].matrix,
-                        panels[packed.placed[op].where],
-                        permutation=None if order is None else np.array(order, np.int32),
-                        norm_weight=norm_weight,
-                        norm_epsilon=op.norm.epsilon if op.norm else 0,
-                        bias=_bias(op, tensors) if op.biases else None,
-                        gated=op.gated,
-                        accumulate=op.accumulate,
+                        op.layer,
+                        scoring.scale,
+                        scoring.window,
+                        scoring.soft_cap,
+                        slopes,
                     )
-                case RotateAndStore():
-                    self.runner.add_rotate_and_store(buffer(op.source), op.layer)
-                case Attend():
-                    self.runner.add_attend(buffer(op.source), buffer(op.target), op.layer)
                 case KeepOutputs():
-                    self.runner.add_keep_outputs([buffer(name) for name in op.buffers])
+                    runner.add_keep_outputs([buffer(name) for name in op.buffers])
                 case _:
                     assert_never(op)
 
@@ -100,7 +146,7 @@ class CpuBackend:
         self._pages[target] = self._pages[source]
 
     def save_page(self, page: int) -> Callable[[], None]:
-        return partial(np.copyto, self._pages[page], self._pages[page].copy())
+        return functools.partial(np.copyto, self._pages[page], self._pages[page].copy())
 
     def bind(self, adapter: Adapter) -> _cpu.Adapter:
         bound = self.runner.new_adapter()

@@ -12,18 +12,35 @@ from treadle import _cpu
 from treadle.backends.batch import PAGE_TOKENS, Floats, Span
 from treadle.backends.program import (
     LOGITS,
+    ROUTES,
+    Activation,
     Attend,
     Embed,
+    Experts,
     KeepOutputs,
     Linear,
+    Norm,
+    Normalise,
     Program,
+    RmsNorm,
     RotateAndStore,
+    Rotation,
+    bias_of,
 )
 from treadle.checkpoint import Tensors
 from treadle.checkpoint.adapter import Adapter
 from treadle.events import Loading, OnLoading
 
 Updates = dict[str, tuple[Tensor, Tensor]]
+
+FUNCTIONS: dict[Activation, Callable[[Tensor, float], Tensor]] = {
+    "silu": lambda x, _: functional.silu(x),
+    "gelu": lambda x, _: functional.gelu(x),
+    "gelu_tanh": lambda x, _: functional.gelu(x, approximate="tanh"),
+    "relu": lambda x, _: functional.relu(x),
+    "soft_cap": lambda x, limit: limit * torch.tanh(x / limit),
+    "clip": lambda x, limit: x.clamp(-limit, limit),
+}
 
 
 class _Rows:
@@ -38,7 +55,7 @@ class _Rows:
         self.positions = history[span.start :]
         # One slot for each position so far. No other slot is ever read.
         self.slots = torch.tensor(span.pages)[history // PAGE_TOKENS] * PAGE_TOKENS + history % PAGE_TOKENS
-        self.visible = history <= self.positions[:, None]
+        self.distances = self.positions[:, None] - history
 
 
 class ReferenceBackend:
@@ -59,7 +76,6 @@ class ReferenceBackend:
         self._device = torch.device(device)
         self._ops = program.ops
         attention = self._attention = program.attention
-        self._frequencies = torch.tensor(attention.frequencies, dtype=torch.float32, device=device)
         shape = pages * PAGE_TOKENS, attention.kv_heads, attention.head_width
         self._weights = _load(_tensor_names(program), tensors, on_loading, self._device)
         # Left unwritten, so that the system supplies memory only as pages come into use.
@@ -78,19 +94,26 @@ class ReferenceBackend:
         for span in spans:
             batch.append(_Rows(span, batch[-1].in_batch.stop if batch else 0))
         buffers: dict[str, Tensor] = {}
+
+        def write(target: str, result: Tensor, accumulate: bool) -> None:
+            buffers[target] = buffers[target] + result if accumulate else result
+
         for op in self._ops:
             match op:
                 case Embed():
-                    tokens = [token for rows in batch for token in rows.tokens]
-                    buffers[op.target] = self._weights[op.table][torch.tensor(tokens)]
+                    write(op.target, self._embed(op, batch), op.accumulate)
                 case Linear():
-                    result = self._linear(op, buffers[op.source], batch)
-                    buffers[op.target] = buffers[op.target] + result if op.accumulate else result
+                    write(op.target, self._linear(op, buffers[op.source], batch), op.accumulate)
+                case Normalise():
+                    write(op.target, self._normalised(buffers[op.source], op.norm), op.accumulate)
+                case Experts():
+                    write(op.target, self._experts(op, buffers[op.source], buffers[ROUTES]), True)
                 case RotateAndStore():
-                    self._rotate_and_store(op.layer, buffers[op.source], batch)
+                    self._rotate_and_store(op, buffers[op.source], batch)
                 case Attend():
-                    attended = [self._attend(op.layer, buffers[op.source], rows) for rows in batch]
-                    buffers[op.target] = torch.cat(attended)
+                    buffers[op.target] = torch.cat(
+                        [self._attend(op, buffers[op.source], rows) for rows in batch]
+                    )
                 case KeepOutputs():
                     kept = torch.tensor([row for rows in batch for row in rows.outputs], dtype=torch.int64)
                     buffers = {name: buffers[name][kept] for name in op.buffers}
@@ -120,11 +143,22 @@ class ReferenceBackend:
     def gpus(self) -> tuple[()]:
         return ()
 
+    def _embed(self, op: Embed, batch: list[_Rows]) -> Tensor:
+        table = self._weights[op.table]
+        if op.by_position:  # no job passes the table's end, but a step that is only being timed may
+            return table[torch.cat([rows.positions for rows in batch]).clamp(max=len(table) - 1)] * op.scale
+        return table[torch.tensor([token for rows in batch for token in rows.tokens])] * op.scale
+
+    def _normalised(self, source: Tensor, norm: Norm) -> Tensor:
+        weight = self._weights[norm.weight]
+        if isinstance(norm, RmsNorm):
+            return functional.rms_norm(source, weight.shape, weight, norm.epsilon)
+        bias = self._weights[norm.bias] if norm.bias else None
+        return functional.layer_norm(source, weight.shape, weight, bias, norm.epsilon)
+
     def _linear(self, op: Linear, source: Tensor, batch: list[_Rows]) -> Tensor:
         if op.norm:
-            source = functional.rms_norm(
-                source, source.shape[1:], self._weights[op.norm.weight], op.norm.epsilon
-            )
+            source = self._normalised(source, op.norm)
         parts = [functional.linear(source, self._weights[name]) for name in op.weights]
         for rows in batch:
             for part, name in zip(parts, op.weights, strict=True):
@@ -133,24 +167,48 @@ class ReferenceBackend:
                     part[rows.in_batch] += source[rows.in_batch] @ down.T @ up.T
         if op.biases:
             parts = [part + self._weights[name] for part, name in zip(parts, op.biases, strict=True)]
-        return functional.silu(parts[0]) * parts[1] if op.gated else torch.cat(parts, dim=1)
+        if op.gated:
+            return FUNCTIONS[op.activation or "silu"](parts[0], op.limit) * parts[1]
+        joined = torch.cat(parts, dim=1)
+        return FUNCTIONS[op.activation](joined, op.limit) if op.activation else joined
 
-    def _rotate_and_store(self, layer: int, source: Tensor, batch: list[_Rows]) -> None:
+    def _experts(self, op: Experts, source: Tensor, routes: Tensor) -> Tensor:
+        scores = routes[:, : len(op.experts)]
+        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : op.chosen]
+        shares = scores.softmax(dim=1).gather(1, chosen)
+        if op.renormalises:
+            shares /= shares.sum(dim=1, keepdim=True)
+        total = torch.zeros_like(source)
+        for number, (up, down) in enumerate(op.experts):
+            rows, places = torch.where(chosen == number)
+            result = self._linear(down, self._linear(up, source[rows], []), [])
+            total[rows] += shares[rows, places, None] * result
+        return total
+
+    def _rotate_and_store(self, op: RotateAndStore, source: Tensor, batch: list[_Rows]) -> None:
         queries, keys, values = self._heads(source)
-        angles = torch.cat([rows.positions for rows in batch])[:, None, None] * self._frequencies
+        for head, norm in zip((*queries.unbind(1), *keys.unbind(1)), op.head_norms, strict=False):
+            head.copy_(self._normalised(head, norm))
+        positions = torch.cat([rows.positions for rows in batch])
         slots = torch.cat([rows.slots[rows.positions] for rows in batch])
-        queries.copy_(_rotated(queries, angles))
-        self._keys[layer][slots] = _rotated(keys, angles)
-        self._values[layer][slots] = values
+        queries.copy_(_rotated(queries, positions, op.rotation))
+        self._keys[op.layer][slots] = _rotated(keys, positions, op.rotation)
+        self._values[op.layer][slots] = values
 
-    def _attend(self, layer: int, source: Tensor, rows: _Rows) -> Tensor:
+    def _attend(self, op: Attend, source: Tensor, rows: _Rows) -> Tensor:
+        scoring, attention = op.scoring, self._attention
         queries, _, _ = self._heads(source[rows.in_batch])
-        keys, values = self._keys[layer][rows.slots], self._values[layer][rows.slots]
-        queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
-        attended = functional.scaled_dot_product_attention(
-            queries, keys, values, rows.visible, enable_gqa=True
-        )
-        return attended[0].transpose(0, 1).flatten(1)
+        queries = queries.view(len(queries), attention.kv_heads, -1, attention.head_width)
+        keys, values = self._keys[op.layer][rows.slots], self._values[op.layer][rows.slots]
+        # g is the KV head, and h the query head among those that share it.
+        scores = torch.einsum("qghw,kgw->ghqk", queries * scoring.scale, keys)
+        if scoring.soft_cap:
+            scores = FUNCTIONS["soft_cap"](scores, scoring.soft_cap)
+        if scoring.slopes:
+            scores -= torch.tensor(scoring.slopes).view(attention.kv_heads, -1, 1, 1) * rows.distances
+        hidden = (rows.distances < 0) | (rows.distances >= (scoring.window or len(keys)))
+        weights = scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1)
+        return torch.einsum("ghqk,kgw->qghw", weights, values).flatten(1)
 
     def _heads(self, source: Tensor) -> tuple[Tensor, ...]:
         """Views of the queries, keys and values, each [rows, heads, head_width]."""
@@ -170,19 +228,20 @@ def saved(views: list[Tensor]) -> Callable[[], None]:
     return restore
 
 
-def _rotated(heads: Tensor, angles: Tensor) -> Tensor:
-    first, second = heads.chunk(2, dim=-1)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+def _rotated(heads: Tensor, positions: Tensor, rotation: Rotation) -> Tensor:
+    pairs = len(rotation.frequencies)
+    first, second, rest = heads.tensor_split([pairs, 2 * pairs], dim=-1)
+    angles = positions[:, None, None] * torch.tensor(rotation.frequencies, dtype=torch.float32)
+    cos, sin = angles.cos() * rotation.magnitude, angles.sin() * rotation.magnitude
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
 def _tensor_names(program: Program) -> list[str]:
-    names: list[str] = []
-    for op in program.ops:
-        if isinstance(op, Embed):
-            names.append(op.table)
-        elif isinstance(op, Linear):
-            names += [*op.weights, *op.biases, *([op.norm.weight] if op.norm else [])]
+    names = [op.table for op in program.ops if isinstance(op, Embed)]
+    names += [name for op in program.linears for name in (*op.weights, *op.biases)]
+    norms = [op.norm for op in program.ops if isinstance(op, Linear | Normalise) and op.norm]
+    norms += [norm for op in program.ops if isinstance(op, RotateAndStore) for norm in op.head_norms]
+    names += [name for norm in norms for name in (norm.weight, bias_of(norm)) if name]
     return list(dict.fromkeys(names))
 
 

@@ -19,7 +19,7 @@ from treadle import _cpu
 from treadle._cpu import PANEL_COLUMNS
 from treadle.backends import host
 from treadle.backends.packing import Format, in_panel_order, pack, quantise, round_up
-from treadle.backends.program import LOGITS, Attend, Linear, Program
+from treadle.backends.program import LOGITS, ROUTES, Attend, Linear, Program
 from treadle.checkpoint import Tensors
 from treadle.errors import CheckpointError
 from treadle.events import Loading, OnLoading
@@ -46,9 +46,13 @@ def choose_formats(program: Program, weights: WeightFormat) -> dict[Linear, Form
     # The head and the queries, keys and values are a small part of the weights but most of the error.
     sensitive = {LOGITS} | {op.source for op in program.ops if isinstance(op, Attend)}
     return {
-        op: Format.choose(weights, program.buffers[op.source], sensitive=op.target in sensitive)
-        for op in program.ops
-        if isinstance(op, Linear)
+        # A router is tiny, and its errors send rows to other experts.
+        op: Format.choose(
+            "stored" if op.target == ROUTES else weights,
+            program.buffers[op.source],
+            sensitive=op.target in sensitive,
+        )
+        for op in program.linears
     }
 
 

@@ -21,11 +21,11 @@ HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(rf"{re.escape(_PREFIX)}(.+)\.lora_[AB]\.weight")
-# These matter only in training, or say which modules have tensors, which the tensors say too.
+# These matter only in training, or say what the tensors say too, such as which modules have any.
 _WITHOUT_EFFECT = frozenset(
     """auto_mapping base_model_name_or_path revision peft_version inference_mode lora_dropout runtime_config
     target_modules exclude_modules layers_to_transform layers_pattern megatron_core qalora_group_size
-    eva_config loftq_config""".split()  # noqa: SIM905
+    eva_config loftq_config fan_in_fan_out""".split()  # noqa: SIM905
 )
 _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
@@ -68,8 +68,11 @@ class Adapter(Struct, frozen=True):
         digest = xxhash.xxh3_128()
         for module in reader.modules():
             names = reader.adapted_weights(module)
-            update = reader.update(module, tensors.shapes[names[0]], scale)
+            views = {name: view for name, view in tensors.views.items() if view.source in names}
+            transposed = any(view.transposed for view in views.values())
+            update = reader.update(module, tensors.shapes[names[0]][:: -1 if transposed else 1], scale)
             updates |= dict.fromkeys(names, update)
+            updates |= {name: LowRank(update.down, view.select(update.up)) for name, view in views.items()}
             for part in (f"{module} {len(update.down)}".encode(), update.down.data, update.up.data):
                 digest.update(part)
         return cls(digest.hexdigest(), updates)
@@ -99,6 +102,11 @@ class _Reader:
         names = [name for name in self._names_of(weight) if len(self._base.shapes[name]) == 2]
         if not names or weight == EMBEDDING:
             raise CheckpointError(f"{self._path} adapts {module}, which is no linear layer of this model")
+        rescaled = any(view.source in names and not view.keeps_values for view in self._base.views.values())
+        if rescaled or ".experts." in module:
+            raise CheckpointError(
+                f"{self._path} adapts {module}; experts and normalised heads take no adapter"
+            )
         return names
 
     def update(self, module: str, shape: tuple[int, ...], scale: float) -> LowRank:
@@ -130,6 +138,7 @@ class _Reader:
     def _names_of(self, weight: str) -> list[str]:
         """A tied head may go by the embedding's name. Updates apply to products, so the lookup is spared."""
         names = [HEAD, EMBEDDING] if weight == HEAD else [weight]
+        names += [alias] if (alias := self._base.aliases.get(weight)) else []
         return [name for name in names if name in self._base.shapes]
 
     def _repeats_the_base(self, name: str) -> bool:

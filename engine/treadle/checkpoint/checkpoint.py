@@ -4,7 +4,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from treadle.checkpoint.config import Config, eos_ids_of, read_config, sampling_of
+from treadle.checkpoint.config import Config, contexts_of, eos_ids_of, read_config, sampling_of
 from treadle.checkpoint.files import checked, read_json
 from treadle.checkpoint.store import Store, locate
 from treadle.checkpoint.tensors import Tensors
@@ -37,7 +37,10 @@ class Checkpoint:
         self.name = name
         self.config: Config = read_config(folder / CONFIG)
         self.rope_scale, self.rope_alpha = options.rope_scale, options.rope_alpha
-        self.context_tokens = _context_tokens(self.config["max_position_embeddings"], options)
+        self.experts_per_token = options.experts_per_token
+        usual, trained = contexts_of(self.config, f"{name}: RoPE in {CONFIG}")
+        self.context_tokens = _context_tokens(usual, trained, options)
+        self.long_rope = usual < trained and self.context_tokens > usual * options.rope_scale
         self.tokenizer = Tokenizer(folder)
         generation = read_json(folder / GENERATION_CONFIG, optional=True)
         self.sampling = sampling_of(generation, folder / GENERATION_CONFIG)
@@ -74,10 +77,10 @@ class Checkpoint:
         return shards
 
 
-def _context_tokens(trained: int, options: Options) -> int:
+def _context_tokens(usual: int, trained: int, options: Options) -> int:
     if (options.max_seq_len or 0) > trained and options.rope_scale == options.rope_alpha == 1:
         raise OptionError(
             f"`max_seq_len` ({options.max_seq_len}) is above the model's context of {trained} tokens, "
             "which needs `rope_scale` or `rope_alpha`"
         )
-    return options.max_seq_len or int(trained * options.rope_scale)
+    return options.max_seq_len or int(usual * options.rope_scale)

@@ -22,6 +22,7 @@ class Tensors:
     def __init__(self, settings: Sequence[Path], shards: Sequence[Path]):
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.views: dict[str, View] = {}  # these names are in `shapes` too
+        self.aliases: dict[str, str] = {}  # from names that an adapter may use, to those that the model does
         self._item_bytes: dict[str, int] = {}
         self._homes: dict[str, tuple[Path, Any]] = {}
         self._hashed_files = (*filter(Path.exists, settings), *shards)

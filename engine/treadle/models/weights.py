@@ -1,13 +1,23 @@
 """Keeps account of a checkpoint's tensors, so that each is used at the right shape or refused by name."""
 
-from typing import TypedDict
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
+from msgspec.structs import replace
 
 from treadle.checkpoint import Tensors
+from treadle.checkpoint.views import View
 from treadle.errors import CheckpointError
 
 NAMES_SHOWN = 3
+
+
+class Projection(NamedTuple):
+    weight: str
+    bias: str | None
 
 
 class Projections(TypedDict):
@@ -17,11 +27,33 @@ class Projections(TypedDict):
     biases: tuple[str, ...]
 
 
+def stacked(parts: Sequence[Projection]) -> Projections:
+    return Projections(
+        weights=tuple(part.weight for part in parts), biases=tuple(part.bias for part in parts if part.bias)
+    )
+
+
 class Weights:
     def __init__(self, model: str, tensors: Tensors):
         self._model = model
         self._tensors = tensors
-        self._unused = set(tensors.shapes)
+        self._unused = set(tensors.shapes) - set(tensors.views)
+
+    def find_root(self, roots: Sequence[str], module: str) -> str:
+        """The root that this checkpoint has `module` under. An adapter may go by any of the others."""
+        names = self._tensors.shapes
+        found = next(
+            (root for root in roots if any(name.startswith(root + module) for name in names)), roots[0]
+        )
+        for name in names:
+            if name.startswith(found):
+                self._tensors.aliases |= {
+                    root + name.removeprefix(found): name for root in roots if root != found
+                }
+        return found
+
+    def find_module(self, modules: Sequence[str]) -> str:
+        return next((each for each in modules if f"{each}.weight" in self._tensors.shapes), modules[0])
 
     def take(self, name: str, *shape: int) -> str:
         """Checks a tensor, counts it as used and returns its name."""
@@ -35,15 +67,12 @@ class Weights:
         self._unused.discard(name)
         return name
 
-    def take_projections(
-        self, module: str, inputs: int, outputs: dict[str, int], biased: bool
-    ) -> Projections:
-        """The linear layers of `module` that read one input. `outputs` has their names and widths."""
-        layers = [(f"{module}.{name}", width) for name, width in outputs.items()]
-        return Projections(
-            weights=tuple(self.take(f"{layer}.weight", width, inputs) for layer, width in layers),
-            biases=tuple(self.take(f"{layer}.bias", width) for layer, width in layers if biased),
-        )
+    def take_projection(
+        self, module: str, outputs: int, inputs: int, *, biased: bool, transposed: bool
+    ) -> Projection:
+        weight = self.take(f"{module}.weight", *((inputs, outputs) if transposed else (outputs, inputs)))
+        bias = self.take(f"{module}.bias", outputs) if biased else None
+        return Projection(self.view(weight, "transposed", transposed=transposed), bias)
 
     def take_tied(self, first: str, second: str, *shape: int) -> tuple[str, str]:
         """As in transformers, either tensor stands for both, unless both are stored and they differ."""
@@ -51,10 +80,27 @@ class Weights:
         if len(stored) == 2 and not np.array_equal(self._tensors.read(first), self._tensors.read(second)):
             return first, second
         shared = stored[0] if stored else self.take(first, *shape)
+        self._tensors.aliases[second] = shared
         return shared, shared
 
-    def ignore(self, suffix: str) -> None:
-        self._unused = {name for name in self._unused if not name.endswith(suffix)}
+    def view(self, name: str, label: str, **steps: Any) -> str:
+        """The name of a tensor after some of the steps of a `View`."""
+        before = self._tensors.views.get(name, View(name))
+        if (view := replace(before, **steps)) == before:
+            return name
+        self._tensors.define(viewed := f"{name} ({label})", view)
+        return viewed
+
+    def select(self, name: str, label: str, rows: Sequence[int]) -> str:
+        whole = tuple(range(self._tensors.shapes[name][0]))
+        return name if tuple(rows) == whole else self.view(name, label, rows=_shared(tuple(rows)))
+
+    def reorder(self, projection: Projection, label: str, rows: Sequence[int]) -> Projection:
+        weight, bias = projection
+        return Projection(self.select(weight, label, rows), bias and self.select(bias, label, rows))
+
+    def ignore(self, pattern: str) -> None:
+        self._unused = {name for name in self._unused if not re.search(pattern, name)}
 
     def refuse_unused(self) -> None:
         if names := sorted(self._unused):
@@ -62,3 +108,9 @@ class Weights:
             raise CheckpointError(
                 f"{self._model}: config.json gives no use for tensor {', '.join(names[:NAMES_SHOWN])}{more}"
             )
+
+
+@lru_cache(maxsize=8)
+def _shared(rows: tuple[int, ...]) -> tuple[int, ...]:
+    """Every layer has the same orders, and one copy of each will do."""
+    return rows

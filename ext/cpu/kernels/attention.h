@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cache.h"
+#include "elementwise.h"
 
 namespace treadle {
 namespace {
@@ -47,6 +48,22 @@ INLINE void score_page(const Block& block, int width, int tokens, const Query* q
                     store(scores[r] + token, fma(to_floats(sums[r][h]), scales * queries[r].scale, shifts));
             }
         }
+    }
+}
+
+// The soft cap, the slope and the window. The query sees at least one slot of the page.
+__attribute__((noinline)) void adjust_scores(const Scoring& scoring, const TokenScales& scales,
+                                             const Query& query, int first_position, float* scores) {
+    const int first_seen = query.first_seen - first_position, own = query.position.index - first_position;
+    if (!scoring.soft_cap && !scoring.slopes && first_seen <= 0) return;
+    for (int slot = 0; slot < lesser(own + 1, kPageTokens); slot += kLanes) {
+        Floats x = load(scores + slot);
+        if (scoring.soft_cap) {
+            const Floats shifts = load(scales.log2_value + slot);
+            x = soft_cap(x - shifts, scoring.soft_cap * kLog2E) + shifts;
+        }
+        x = fma(to_floats(kLaneNumbers + (slot - own)), splat(query.slope), x);
+        store(scores + slot, kLaneNumbers < first_seen - slot ? splat(-kInfinity) : x);
     }
 }
 
@@ -94,7 +111,7 @@ INLINE void weigh_page(const TokenScales& scales, const float (&scores)[R][kPage
 
 template <int KeyBits, int ValueBits, int R>
 __attribute__((noinline)) void fold_page(const Block& block, int width, int first_position, Query* queries,
-                                         Prefetcher& shared_prefetcher) {
+                                         const Scoring* adjustments, Prefetcher& shared_prefetcher) {
     Prefetcher prefetcher = shared_prefetcher;
     int visible[R], tokens = 0, fewest = kPageTokens;
     UNROLL for (int r = 0; r < R; ++r) {
@@ -107,6 +124,10 @@ __attribute__((noinline)) void fold_page(const Block& block, int width, int firs
     }
     alignas(64) float scores[R][kPageTokens];
     score_page<KeyBits>(block, width, tokens, queries, scores, prefetcher);
+    if (adjustments) [[unlikely]] {
+        for (int r = 0; r < R; ++r)
+            adjust_scores(*adjustments, *block.scales, queries[r], first_position, scores[r]);
+    }
 
     alignas(64) int16_t weights[R][kPageTokens];
     Blend blends[R];
@@ -130,13 +151,14 @@ __attribute__((noinline)) void fold_page(const Block& block, int width, int firs
     shared_prefetcher = prefetcher;
 }
 
-INLINE void begin_query(const CacheLayer& cache, const float* source, Position position, Query& query) {
+INLINE void begin_query(const CacheLayer& cache, const Scoring& scoring, const float* source,
+                        Position position, Query& query) {
     const int padded = cache.padded_width;
     copy_head(source, cache.head_width, cache.key_bits, query.sum, padded);
-    query.scale =
-        quantise_shorts(query.sum, padded, query.codes) * (kLog2E / __builtin_sqrtf(cache.head_width));
+    query.scale = quantise_shorts(query.sum, padded, query.codes) * (kLog2E * scoring.scale);
     query.peak = -kInfinity;
     query.position = position;
+    query.first_seen = scoring.window ? greater(position.index + 1 - scoring.window, 0) : 0;
     store(query.total, Floats{});
     for (int i = 0; i < padded; i += kLanes) store(query.sum + i, Floats{});
 }
@@ -150,12 +172,16 @@ INLINE void finish_query(const CacheLayer& cache, Query& query, float* target) {
     for (; i < width; ++i) target[i] = query.sum[i] * inverse;
 }
 
+// Negative if the page is out of the query's reach.
 INLINE int page_at(const Query& query, int index) {
-    return index * kPageTokens <= query.position.index ? query.position.pages[index] : -1;
+    const int first = index * kPageTokens;
+    return first <= query.position.index && first + kPageTokens > query.first_seen
+               ? query.position.pages[index]
+               : -1;
 }
 
-void attend(const CacheLayer& cache, int kv_head, const int* rows, int row_count, const Position* positions,
-            Rows source, Rows target, Query* queries, Upcoming upcoming) {
+void attend(const CacheLayer& cache, const Scoring& scoring, int kv_head, const int* rows, int row_count,
+            const Position* positions, Rows source, Rows target, Query* queries, Upcoming upcoming) {
     const int sharers = cache.heads / cache.kv_heads, count = row_count * sharers, width = cache.padded_width;
     const auto each_query = [&](Rows buffer, auto visit) {
         for (int r = 0; r < row_count; ++r)
@@ -164,13 +190,17 @@ void attend(const CacheLayer& cache, int kv_head, const int* rows, int row_count
                       positions[rows[r]], queries[r * sharers + h]);
     };
     each_query(source, [&](float* head, Position, Query&) { fetch(head, cache.head_width * sizeof(float)); });
-    int pages = 0;
+    int first_page = INT32_MAX, pages = 0;
     each_query(source, [&](float* head, Position position, Query& query) {
-        begin_query(cache, head, position, query);
+        begin_query(cache, scoring, head, position, query);
+        first_page = lesser(first_page, query.first_seen / kPageTokens);
         pages = greater(pages, position.index / kPageTokens + 1);
     });
+    const Scoring* adjustments = scoring.window || scoring.soft_cap || scoring.slopes ? &scoring : nullptr;
+    for (int q = 0; adjustments && q < count; ++q)
+        queries[q].slope = scoring.slopes ? scoring.slopes[kv_head * sharers + q % sharers] * kLog2E : 0;
 
-    for (int index = 0; index < pages; ++index) {
+    for (int index = first_page; index < pages; ++index) {
         for (int first = 0, last; first < count; first = last) {
             const int page = page_at(queries[first], index);
             for (last = first + sharers; last < count && page_at(queries[last], index) == page;)
@@ -191,7 +221,7 @@ void attend(const CacheLayer& cache, int kv_head, const int* rows, int row_count
                 with_cache_bits(cache, [&]<int KeyBits, int ValueBits>() {
                     with_tile_rows(height, [&]<int R>() {
                         fold_page<KeyBits, ValueBits, R>(block, width, index * kPageTokens, queries + q,
-                                                         prefetcher);
+                                                         adjustments, prefetcher);
                     });
                 });
                 q += height;

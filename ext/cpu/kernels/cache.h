@@ -109,13 +109,13 @@ INLINE void turn_head(float* __restrict first, float* __restrict second, const f
 template <int Bits>
 constexpr float kLargestCode = Bits == 16 ? kLargestValue : (1 << (Bits - 1)) - 0.501f;
 
-void rotate_and_store(const CacheLayer& cache, int kv_head, float* row, const float* turn,
+void rotate_and_store(const CacheLayer& cache, int kv_head, float* row, const float* turn, int pairs,
                       Position position) {
     const int width = cache.head_width, padded = cache.padded_width, sharers = cache.heads / cache.kv_heads;
     float* key = row + (cache.heads + kv_head) * width;
     for (int h = 0; h <= sharers; ++h) {
         float* head = h < sharers ? row + (kv_head * sharers + h) * width : key;
-        turn_head(head, head + width / 2, turn, width / 2);
+        turn_head(head, head + pairs, turn, pairs);
     }
     const Block block(cache, position.pages[position.index / kPageTokens], kv_head);
     const int slot = position.index % kPageTokens;

@@ -42,9 +42,9 @@ INLINE void dot_steps(Ints (&sums)[R][2], const uint8_t* weights, const uint8_t*
     }
 }
 
-template <int R>
+template <int R, class Gate, class Ungated>
 INLINE void write_tile(const Epilogue epilogue, const Rows& rows, const int& panel, int row, int column,
-                       Floats (&totals)[R][2]) {
+                       Floats (&totals)[R][2], Gate gate, Ungated ungated) {
     const int first = panel * kPanelColumns + column;
     const auto write = [&](float* to, Floats x) { store(to, epilogue.accumulate ? load(to) + x : x); };
     UNROLL for (int r = 0; r < R; ++r) {
@@ -53,10 +53,10 @@ INLINE void write_tile(const Epilogue epilogue, const Rows& rows, const int& pan
         if (epilogue.bias)
             low += load(epilogue.bias + first), high += load(epilogue.bias + first + kHalfPanel);
         if (epilogue.gated) {
-            write(target + panel * kHalfPanel + column, silu(low) * high);
+            write(target + panel * kHalfPanel + column, gate(low) * high);
         } else {
-            write(target + first, low);
-            write(target + first + kHalfPanel, high);
+            write(target + first, ungated(low));
+            write(target + first + kHalfPanel, ungated(high));
         }
     }
 }
@@ -123,7 +123,9 @@ __attribute__((noinline)) void multiply_tile(PanelProduct& product, int row, int
         weights += kPanelColumns * kScaleBytes * (1 + offsets);
     }
     product.prefetcher = prefetcher;
-    write_tile(product.epilogue, product.target, product.panel, row, column, totals);
+    write_tile(
+        product.epilogue, product.target, product.panel, row, column, totals,
+        [](Floats x) { return silu(x); }, [](Floats x) { return x; });
 }
 
 template <int Bits, Form F>

@@ -17,11 +17,6 @@ INLINE void each_vector_of_chunk(const float* chunk, int count, float filler, Vi
     }
 }
 
-INLINE void store_some(float* to, int count, Floats x) {
-    if (count >= kLanes) return store(to, x);
-    for (int lane = 0; lane < count; ++lane) to[lane] = x[lane];
-}
-
 // Distances keep their order as integers, so one unsigned comparison tests both bounds.
 class RingTest {
 public:

@@ -1,7 +1,6 @@
 // An adapter's term, up @ down @ row, in float32 whatever the weights beside it.
 #pragma once
 
-#include "linear.h"
 #include "quantise.h"
 
 namespace treadle {
@@ -75,17 +74,6 @@ void expand_rows(const float* up, int ranks, const int* rows, int count, Rows re
             for (int column = 0; column < kHalfPanel; column += kLanes)
                 expand_tile<R>(up + column, ranks, rows + first, reduced, sums + column);
         });
-    }
-}
-
-void finish_panel(const float* sums, int panel, int first_row, int end_row, const Epilogue& epilogue,
-                  Rows target) {
-    for (int row = first_row; row < end_row; ++row) {
-        for (int column = 0; column < kHalfPanel; column += kLanes) {
-            const float* from = sums + row * kPanelColumns + column;
-            Floats totals[1][2] = {{load(from), load(from + kHalfPanel)}};
-            write_tile(epilogue, target, panel, row, column, totals);
-        }
     }
 }
 

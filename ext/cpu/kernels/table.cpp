@@ -9,6 +9,7 @@
 #include TREADLE_ISA_HEADER
 // The kernels, over that header.
 #include "attention.h"
+#include "elementwise.h"
 #include "linear.h"
 #include "logits.h"
 #include "low_rank.h"
@@ -23,6 +24,7 @@ extern const Kernels TABLE(TREADLE_ISA) = {
     reduce_rows,
     expand_rows,
     finish_panel,
+    normalise,
     rotate_and_store,
     attend,
     fetch_row,

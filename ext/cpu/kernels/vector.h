@@ -61,6 +61,11 @@ INLINE Floats load_some(const float* from, int count, float filler) {
     return x;
 }
 
+INLINE void store_some(float* to, int count, Floats x) {
+    if (count >= kLanes) return store(to, x);
+    for (int lane = 0; lane < count; ++lane) to[lane] = x[lane];
+}
+
 // 2 ** x for x up to 100, within 3e-7, or within 1e-4 if Rough. A NaN stays one. Never less than 2 ** -100,
 // which keeps products clear of denormals.
 template <bool Rough = false>

@@ -12,9 +12,10 @@ namespace {
 constexpr int kWarps = 4, kBlocksAtOnce = 2;
 constexpr int kBands = kPageTokens / 8;  // of a page's scores
 
-// A softmax so far: the peak score, in powers of two, and the total weight relative to it.
+// A softmax so far: the peak score, in powers of two, and the total weight relative to it. The peak starts
+// finite, so that a page wholly outside a query's window leaves it as skipping that page would.
 struct Softmax {
-    float peak = -INFINITY, total = 0;
+    float peak = -1e30f, total = 0;
 };
 
 struct Merge {
@@ -62,13 +63,19 @@ struct Attention {
         return kv_head * sharers + (task.first_query + min(query, task.queries - 1)) % sharers;
     }
     DEVICE int page_count() const { return task.first_position / kPageTokens + 1; }
+    // The pages before this are outside every query's window.
+    DEVICE int first_page() const {
+        const int beyond = task.first_position + 1 - op.scoring.window;
+        return op.scoring.window && beyond > 0 ? beyond / kPageTokens : 0;
+    }
+    DEVICE int first_page(int split) const { return max(split * kSplitPages, first_page()); }
     DEVICE float* record(int split, int query) const {
         const size_t index = task.first_record + split * task.queries + query;
         return op.records + (index * op.cache.kv_heads + kv_head) * kRecordFloats;
     }
 
     DEVICE void prefetch_split(int split) const {
-        for (int page = split * kSplitPages; page < min((split + 1) * kSplitPages, page_count()); ++page) {
+        for (int page = first_page(split); page < min((split + 1) * kSplitPages, page_count()); ++page) {
             const uint8_t* block = op.cache.block(pages[page], kv_head);
             for (int at = lane() * 128; at < op.cache.block_bytes(); at += kLanes * 128) prefetch(block + at);
         }
@@ -85,13 +92,14 @@ struct Attention {
         }
         float* merged = reinterpret_cast<float*>(shared_memory()) + warp() * kTaskQueries * kRecordFloats;
         Softmax whole[2];
-        for (int split = task.first_split; split < task.end_split; ++split) {
+        const int first_seen = first_page() / kSplitPages;
+        for (int split = max(task.first_split, first_seen); split < task.end_split; ++split) {
             sum_split(split);
             UNROLL for (int i = 0; i < 2; ++i) {
                 const int query = quad() + 8 * i;
                 if (query >= task.queries) continue;
                 if (task.first_record >= 0) write_record(record(split, query), i);
-                else merge_record(merged + query * kRecordFloats, i, whole[i], split == 0);
+                else merge_record(merged + query * kRecordFloats, i, whole[i], split == first_seen);
             }
         }
         if (task.first_record < 0) {
@@ -99,7 +107,7 @@ struct Attention {
             finish(merged, kRecordFloats, 1);
             __syncwarp();
         } else if (const int splits = divide_up(page_count(), kSplitPages); arrives_last(splits)) {
-            finish(record(0, 0), op.cache.kv_heads * kRecordFloats, splits);
+            finish(record(first_seen, 0), op.cache.kv_heads * kRecordFloats, splits - first_seen);
         }
     }
 
@@ -107,7 +115,7 @@ struct Attention {
         softmax[0] = softmax[1] = {};
         UNROLL for (int i = 0; i < Width / 8; ++i)
             sums[i] = {};
-        _Pragma("unroll 1") for (int page = split * kSplitPages;
+        _Pragma("unroll 1") for (int page = first_page(split);
                                  page < min((split + 1) * kSplitPages, page_count()); ++page)
             add_page(op.cache.block(pages[page], kv_head), page * kPageTokens + 2 * member());
         UNROLL for (int i = 0; i < 2; ++i)
@@ -136,7 +144,7 @@ struct Attention {
             UNROLL for (int band = 0; band < kBands; ++band)
                 own[band] =
                     i ? float2{scores[band].z, scores[band].w} : float2{scores[band].x, scores[band].y};
-            shares[i] = weigh(own, scales, positions[i] - first, softmax[i], weights[i]);
+            shares[i] = weigh(own, scales, positions[i] - first, quad() + 8 * i, softmax[i], weights[i]);
         }
         UNROLL for (int i = 0; i < Width / 8; ++i)
             sums[i] = {sums[i].x * shares[0], sums[i].y * shares[0], sums[i].z * shares[1],
@@ -161,15 +169,19 @@ struct Attention {
 
     // Turns one query's products with a page's keys into weights for its values, as far as offset `last` from
     // the lane's first position. Returns the share of the earlier pages' sums that remains.
-    DEVICE float weigh(float2 (&scores)[kBands], const float2* scales, int last, Softmax& state,
+    DEVICE float weigh(float2 (&scores)[kBands], const float2* scales, int last, int query, Softmax& state,
                        uint32_t (&weights)[kBands]) const {
-        const float sharpness = rsqrtf(float(op.cache.head_width)) * float(M_LOG2E);
-        float peak = state.peak;
+        const Scoring& scoring = op.scoring;
+        const float sharpness = scoring.scale * float(M_LOG2E);
         UNROLL for (int band = 0; band < kBands; ++band) {
             const float2 scale = kPacked ? scales[4 * band] : float2{1, 1};
+            scores[band] = {scores[band].x * (scale.x * sharpness), scores[band].y * (scale.y * sharpness)};
+        }
+        if (scoring.window || scoring.soft_cap || scoring.slopes) adjust(scores, last, query);
+        float peak = state.peak;
+        UNROLL for (int band = 0; band < kBands; ++band) {
             float2& score = scores[band];
-            score.x = 8 * band <= last ? score.x * (scale.x * sharpness) : -INFINITY;
-            score.y = 8 * band < last ? score.y * (scale.y * sharpness) : -INFINITY;
+            score = {8 * band <= last ? score.x : -INFINITY, 8 * band < last ? score.y : -INFINITY};
             peak = fmaxf(peak, fmaxf(score.x, score.y));
         }
         peak = max_lanes<1, 4>(peak);
@@ -187,6 +199,19 @@ struct Attention {
         }
         state = {peak, total};
         return share;
+    }
+
+    DEVICE void adjust(float2 (&scores)[kBands], int last, int query) const {
+        const Scoring& scoring = op.scoring;
+        const float slope = scoring.slopes ? scoring.slopes[head(query)] * -float(M_LOG2E) : 0;
+        const auto adjusted = [&](float score, int distance) {
+            if (scoring.soft_cap) score = soft_cap(score, scoring.soft_cap * float(M_LOG2E));
+            return scoring.window && distance >= scoring.window ? -INFINITY
+                                                                : fmaf(slope, float(distance), score);
+        };
+        UNROLL for (int band = 0; band < kBands; ++band)
+            scores[band] = {adjusted(scores[band].x, last - 8 * band),
+                            adjusted(scores[band].y, last - 8 * band - 1)};
     }
 
     DEVICE float2 sum_of(int i, int band) const {

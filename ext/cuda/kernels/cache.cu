@@ -69,7 +69,7 @@ __global__ void compute_turns(const Step* step, const Turns op) {
     if (row >= step->rows[kAll] || i >= op.count) return;
     float2 turn;
     sincosf(float(step->at<int>(step->positions)[row]) * op.frequencies[i], &turn.y, &turn.x);
-    op.turns[size_t(row) * op.count + i] = turn;
+    op.turns[size_t(row) * op.count + i] = {turn.x * op.magnitude, turn.y * op.magnitude};
 }
 
 // A warp takes one head of four consecutive rows, whose values then land in the same sectors.
@@ -86,16 +86,17 @@ __global__ void __launch_bounds__(kWarps* kLanes) store(const Step* step, const 
     if (first_row >= rows || head >= cache.heads + 2 * cache.kv_heads) return;
 
     const bool is_value = head >= cache.heads + cache.kv_heads, packed = cache.key_bits < 16;
-    const int width = cache.head_width, half = width / 2;
+    const int width = cache.head_width, half = op.pairs;
     const float* source = op.heads + row * op.stride + head * width;
     float x[kChunks][8];
     UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
         UNROLL for (int i = 0; i < 8; ++i) {
-            const int element = first_element(chunk) + i, at = min(element, width - 1);
-            const bool second = at >= half;
-            const float own = source[at], other = second ? source[at - half] : -source[at + half];
+            const int element = first_element(chunk) + i, at = element < 2 * half ? element : 0;
+            const bool second = at >= half, stays = is_value || element >= 2 * half;
+            const float own = source[min(element, width - 1)],
+                        other = second ? source[at - half] : -source[at + half];
             const float2 turn = op.turns[row * half + (second ? at - half : at)];
-            x[chunk][i] = element >= width ? 0 : is_value ? own : fmaf(own, turn.x, other * turn.y);
+            x[chunk][i] = element >= width ? 0 : stays ? own : fmaf(own, turn.x, other * turn.y);
         }
     }
     if (packed) {

@@ -62,6 +62,31 @@ DEVICE void add_rows(float2 (&pairs)[N], const float* column, size_t stride, int
     }
 }
 
+// A NaN stays one, and zero stays zero, as padding must.
+template <int N>
+DEVICE void activate(float2 (&pairs)[N], Activation activation, bool gated) {
+    const auto each = [&](auto function) {
+        UNROLL for (int n = 0; n < N; ++n)
+            pairs[n] = {function(pairs[n].x), gated ? pairs[n].y : function(pairs[n].y)};
+    };
+    const float limit = activation.limit;
+    switch (activation.kind) {
+        case Activation::gelu:
+            return each([](float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); });
+        case Activation::gelu_tanh:
+            return each(
+                [](float x) { return times_sigmoid(x, x * fmaf(x * x, 0.0713548163f, 1.59576912f)); });
+        case Activation::relu:
+            return each([](float x) { return x < 0 ? 0 : x; });
+        case Activation::soft_cap:
+            return each([&](float x) { return soft_cap(x, limit); });
+        case Activation::clip:
+            return each([&](float x) { return x > limit ? limit : x < -limit ? -limit : x; });
+        default:
+            return each([](float x) { return times_sigmoid(x, x); });
+    }
+}
+
 // `units` are the norm's, from `first_row` on.
 template <int N>
 DEVICE void finish(const Product& op, int first_row, int rows, int panel, float2 (&pairs)[N],
@@ -74,11 +99,12 @@ DEVICE void finish(const Product& op, int first_row, int rows, int panel, float2
         const float unit = nth_row(first_row, n) < rows ? units[nth_row(0, n)] : 0;
         pairs[n] = {fmaf(pairs[n].x, unit, bias.x), fmaf(pairs[n].y, unit, bias.y)};
     }
+    if (op.gated || op.activation.kind != Activation::none) activate(pairs, op.activation, op.gated);
     if (op.gated) {
         UNROLL for (int n = 0; n < N; ++n) {
             const int row = nth_row(first_row, n);
             const size_t at = size_t(row) * output.stride + column / 2;
-            const float x = __fdividef(pairs[n].x, 1 + quick_exp2(pairs[n].x * -float(M_LOG2E))) * pairs[n].y;
+            const float x = pairs[n].x * pairs[n].y;
             if (row < rows && output.values) output.values[at] = x;
             if (row < rows && output.operand) output.operand[at] = to_bf16(x);
         }

@@ -37,9 +37,12 @@ struct FewRows {
     static_assert(kSums <= kSplits, "a warp finishes each sum");
 
     DEVICE static void run(const Step* step, const Product& op) {
+        run(op, blockIdx.x * kRows, step->rows[op.phase]);
+    }
+
+    DEVICE static void run(const Product& op, int first_row, int rows) {
         const Matrix& matrix = op.matrix;
-        const int rows = step->rows[op.phase];
-        const int first_row = blockIdx.x * kRows, first_panel = blockIdx.y * Panels;
+        const int first_panel = blockIdx.y * Panels;
         const int each = divide_up(matrix.chunks, kSplits);
         const int first = warp() * each, end = min(first + each, matrix.chunks);
 
@@ -232,6 +235,23 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocksAtOnce)
     Kernel::run(step, op);
 }
 
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocksAtOnce)
+    product_of_bands(const Step*, const Product op, const Bands all) {
+    await_previous();
+    const Band band = all.bands[blockIdx.x];
+    if (band.first == band.end) return;
+    Product own = op;
+    own.matrix.data = all.matrices[band.expert];
+    Kernel::run(own, band.first, band.end);
+}
+
+template <class Kernel>
+void start_bands(const Product& op, const Bands& bands, int count, const Launch& launch) {
+    const dim3 grid(count, op.matrix.panels / Kernel::kPanels);
+    start(product_of_bands<Kernel>, grid, Kernel::kThreads, Kernel::kSharedBytes, launch, op, bands);
+}
+
 // Blocks that read the same weights are neighbours, so that they meet them in the L2 cache.
 template <class Kernel>
 dim3 grid_of(const Product& op, const Launch& launch) {
@@ -272,6 +292,14 @@ void prepare() {
 void launch(const Product& op, const Launch& launch) {
     if (op.update) launch_adapters(op, launch);
     with_bits(op.matrix.bits, [&](auto bits) { launch_product<decltype(bits)::value>(op, launch); });
+}
+
+void launch_bands(const Product& op, const Bands& bands, int height, int count, const Launch& launch) {
+    with_bits(op.matrix.bits, [&](auto bits) {
+        constexpr int kBits = decltype(bits)::value;
+        if (height == kLowBand) start_bands<FewRows<kBits, 1, kLowBand / kBand>>(op, bands, count, launch);
+        else start_bands<FewRows<kBits, 1, kHighBand / kBand>>(op, bands, count, launch);
+    });
 }
 
 void prepare_products() { prepare<16>(), prepare<8>(), prepare<4>(); }

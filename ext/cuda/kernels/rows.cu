@@ -22,9 +22,12 @@ __global__ void gather(const Step* step, const Gather op) {
     const int row = blockIdx.x, rows = step->rows[op.phase];
     await_previous();
     if (row >= rows || own_chunk() >= op.output.stride / kChunk) return;
-    const int source = step->at<int>(step->sources[op.phase])[row];
+    // No job passes the table's end, but a step that is only being timed may.
+    const int source = op.positions ? min(step->at<int>(step->positions)[row], op.positions - 1)
+                                    : step->at<int>(step->sources[op.phase])[row];
     const int panel = own_chunk() * 4 + member(), column = panel * kPanel + 2 * quad();
-    const float2 pairs[] = {{widen(op, source, column), widen(op, source, column + 1)}};
+    float2 pairs[] = {{widen(op, source, column) * op.scale, widen(op, source, column + 1) * op.scale}};
+    if (op.accumulate) add_rows(pairs, op.output.values + column, op.output.stride, row, rows);
     emit(op.output, row, rows, panel, pairs);
 }
 

@@ -35,6 +35,13 @@ DEVICE float max_lanes(float x) {
     return x;
 }
 
+DEVICE float times_sigmoid(float factor, float x) {
+    return __fdividef(factor, 1 + quick_exp2(x * -float(M_LOG2E)));
+}
+DEVICE float soft_cap(float x, float limit) {
+    return times_sigmoid(2 * limit, __fdividef(2 * x, limit)) - limit;
+}
+
 DEVICE float first_of(uint32_t pair) { return __uint_as_float(pair << 16); }
 DEVICE float second_of(uint32_t pair) { return __uint_as_float(pair & 0xffff0000); }
 DEVICE Bf16 to_bf16(float x) { return Bf16(to_pair(x, 0)); }

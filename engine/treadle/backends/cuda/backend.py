@@ -15,7 +15,7 @@ from treadle.backends.cuda.matrices import Shape
 from treadle.backends.cuda.pipeline import Pipeline
 from treadle.backends.cuda.placement import place, step_rows
 from treadle.backends.cuda.warm_up import compare_with_reference
-from treadle.backends.program import Linear, Program
+from treadle.backends.program import Program, linears_of
 from treadle.backends.reference import saved
 from treadle.checkpoint import Tensors
 from treadle.checkpoint.adapter import Adapter
@@ -106,6 +106,6 @@ class CudaBackend:
         done, total = 0, sum(shape.nbytes for shape in self._parts[0][0].shapes.values())
         for holdings, ops in self._parts:
             for op in self._program.ops[ops.start : ops.stop]:
-                if isinstance(op, Linear):
-                    done += holdings.matrix(op).nbytes
+                for linear in linears_of(op):
+                    done += holdings.matrix(linear).nbytes
                     on_loading(Loading("load", done, total))

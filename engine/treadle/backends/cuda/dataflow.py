@@ -4,7 +4,20 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from treadle.backends.program import LOGITS, Attend, Embed, KeepOutputs, Linear, Op, RmsNorm, RotateAndStore
+from treadle.backends.program import (
+    LOGITS,
+    ROUTES,
+    Attend,
+    Embed,
+    Experts,
+    KeepOutputs,
+    Linear,
+    Normalise,
+    Op,
+    Program,
+    RmsNorm,
+    RotateAndStore,
+)
 from treadle.errors import CheckpointError
 
 
@@ -26,15 +39,24 @@ def needs_of(buffer: str, later: tuple[Op, ...]) -> Needs:
                 values |= op.source == buffer
             case Linear() if op.source == buffer:
                 norms.add(op.norm)
+            case Experts() if op.source == buffer:
+                norms.add(None)
+            case Experts():
+                values |= buffer in {ROUTES, op.target}
+                if op.target == buffer:
+                    break
+            case Normalise():
+                values |= op.source == buffer or (op.target == buffer and op.accumulate)
+                if op.target == buffer:
+                    break
             case Linear() | Embed() | Attend() if op.target == buffer:
-                values |= isinstance(op, Linear) and op.accumulate
+                values |= not isinstance(op, Attend) and op.accumulate
                 break
     if len(norms) > 1:
         raise CheckpointError(f"the GPU's kernels cannot put {buffer} through two different norms")
     return Needs(values, bool(norms), norms.pop() if norms else None)
 
 
-def layer_ranges(ops: tuple[Op, ...]) -> list[range]:
-    """Each starts with the product that makes its heads. The ends take in the embedding and the head."""
-    starts = [index - 1 for index, op in enumerate(ops) if isinstance(op, RotateAndStore)]
-    return [range(*ends) for ends in pairwise([0, *starts[1:], len(ops)])]
+def layer_ranges(program: Program) -> list[range]:
+    """The first takes in the embedding, and the last the head."""
+    return [range(*ends) for ends in pairwise([0, *program.layer_ends[:-1], len(program.ops)])]

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from treadle.backends.batch import Span
-from treadle.backends.cuda.stage import Output, Product, Stage
+from treadle.backends.cuda.stage import Attended, Product, Stage
 
 # With fewer rows than this, launching op by op costs more than the libraries save.
 LONG_ROWS = 128
@@ -34,11 +34,11 @@ class _Chunk:
         self.bounds = stage.card.upload(torch.tensor([[0, each] for each in self.lengths], dtype=torch.int32))
 
 
-def run(stage: Stage, spans: list[Span]) -> None:
+def run(stage: Stage, spans: list[Span], *, flash: bool) -> None:
     """Short spans keep to Treadle's own attention, and the kept rows to its products."""
     chunks, rows = [], 0
     for index, span in enumerate(spans):
-        if rows_of(span) >= LONG_ROWS:
+        if flash and rows_of(span) >= LONG_ROWS:
             chunks.append(_Chunk(stage, index, span, rows))
         rows += rows_of(span)
     for index, launch in enumerate(stage.launches):
@@ -46,7 +46,7 @@ def run(stage: Stage, spans: list[Span]) -> None:
             _multiply(stage, index, launch, rows)
             continue
         stage.runner.launch(index)
-        if isinstance(launch, Output):
+        if isinstance(launch, Attended):
             for chunk in chunks:
                 _attend(stage, index, launch, chunk)
 
@@ -59,13 +59,13 @@ def _multiply(stage: Stage, index: int, product: Product, rows: int) -> None:
     stage.runner.finish(index, functional.linear(product.operand[:rows], weights))
 
 
-def _attend(stage: Stage, index: int, output: Output, chunk: _Chunk) -> None:
+def _attend(stage: Stage, index: int, launch: Attended, chunk: _Chunk) -> None:
     queries, attention = stage.queries[chunk.rows], stage.attention
     shape = 2, chunk.lengths[1], attention.kv_heads, queries.shape[-1]
     keys, values = stage.card.empty(shape, torch.bfloat16)
     stage.runner.read_cache(index, chunk.index, keys, values)
-    attended = _flash(queries, keys, values, chunk, attention.head_width**-0.5)[..., : attention.head_width]
-    for target in (output.values, output.operand):
+    attended = _flash(queries, keys, values, chunk, launch.scale)[..., : attention.head_width]
+    for target in (launch.output.values, launch.output.operand):
         if target is not None:
             heads = target[chunk.rows, : attention.heads * attention.head_width]
             heads.view(attended.shape).copy_(attended)

@@ -30,6 +30,8 @@ class Pipeline:
         self._program, self._parts = program, parts
         self._width = program.buffers[LOGITS]
         self._fast = options.prefill == "fast"
+        # The libraries' attention is used only where every layer's is plain.
+        self._flash = all(op.scoring.is_plain for op in program.ops if isinstance(op, Attend))
         self._shape = cache_shape(program.attention, options.cache_format)
         self.caches = []
         for holdings, ops in parts:
@@ -51,6 +53,7 @@ class Pipeline:
         if (rows := sum(counts)) > self._rows:
             self._bind(rows, self._adapted)
         fast = self._fast and max(counts) >= LONG_ROWS
+        flash = fast and self._flash
         vocabulary = next((span.sampler.vocabulary for span in spans if span.sampler), self._width)
         adapters = cast(list[BoundAdapter | None], [span.adapter for span in spans] if self._adapted else [])
         for index, stage in enumerate(self.stages):
@@ -58,9 +61,9 @@ class Pipeline:
                 for source, target in zip(self.stages[index - 1].outputs, stage.inputs, strict=True):
                     target[:rows].copy_(source[:rows])
             tables = [adapter.tables[index] if adapter else 0 for adapter in adapters]
-            stage.runner.begin(spans, vocabulary, tables, stage.card.stream(), LONG_ROWS if fast else None)
+            stage.runner.begin(spans, vocabulary, tables, stage.card.stream(), LONG_ROWS if flash else None)
             if fast:
-                fast_prefill.run(stage, spans)
+                fast_prefill.run(stage, spans, flash=flash)
             else:
                 stage.runner.replay()
             stage.runner.end()

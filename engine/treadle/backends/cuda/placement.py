@@ -9,11 +9,12 @@ from treadle.backends.batch import PAGE_TOKENS
 from treadle.backends.cuda import card, detection
 from treadle.backends.cuda.card import Card
 from treadle.backends.cuda.dataflow import layer_ranges
+from treadle.backends.cuda.experts import slot_bytes
 from treadle.backends.cuda.holdings import cache_shape
 from treadle.backends.cuda.matrices import Shape
 from treadle.backends.cuda.stage import RECORDS
 from treadle.backends.packing import round_up
-from treadle.backends.program import LOGITS, Embed, Linear, Program
+from treadle.backends.program import LOGITS, Embed, Experts, Program, linears_of
 from treadle.checkpoint import Tensors
 from treadle.errors import CheckpointError, OptionError
 from treadle.options import Options, WeightFormat
@@ -36,14 +37,12 @@ class Sizes:
             raise CheckpointError(f"heads of width {attention.head_width} exceed {_cuda.MAX_HEAD_WIDTH}")
         shapes, cache = Shape.of_each(program, weights), cache_shape(attention, options.cache_format)
         by_op = [
-            shapes[op].nbytes
-            if isinstance(op, Linear)
-            else tensors.nbytes(op.table)
+            tensors.nbytes(op.table)
             if isinstance(op, Embed)
-            else 0
+            else sum(shapes[each].nbytes for each in linears_of(op))
             for op in program.ops
         ]
-        self.layers = layer_ranges(program.ops)
+        self.layers = layer_ranges(program)
         self.weights = [sum(by_op[index] for index in layer) for layer in self.layers]
         self.layer_page = cache.layer_bytes
         widths = {name: round_up(width, _cuda.CHUNK) for name, width in program.buffers.items()}
@@ -51,6 +50,8 @@ class Sizes:
         # At most two copies of a buffer, each with four bytes of value, two of operand and some of squares.
         self.buffers = rows * (13 * sum(widths.values()) + 2 * attention.heads * cache.padded_width)
         self.buffers += 4 * RECORDS * attention.kv_heads * (cache.record_floats + 1)
+        mixtures = [op for op in program.ops if isinstance(op, Experts)]
+        self.buffers += rows * max((op.chosen * slot_bytes(op, shapes) for op in mixtures), default=0)
         if options.prefill == "fast":
             largest = max(
                 (each for op, each in shapes.items() if op.target != LOGITS), key=lambda each: each.nbytes

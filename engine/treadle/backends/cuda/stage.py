@@ -11,9 +11,26 @@ from torch import Tensor
 from treadle import _cuda
 from treadle._cuda import CHUNK, PANEL
 from treadle.backends.cuda.dataflow import needs_of
+from treadle.backends.cuda.experts import Mixture
 from treadle.backends.cuda.holdings import Holdings
 from treadle.backends.packing import round_up
-from treadle.backends.program import LOGITS, Attend, Embed, KeepOutputs, Linear, Program, RotateAndStore
+from treadle.backends.program import (
+    ACTIVATIONS,
+    LOGITS,
+    ROUTES,
+    Attend,
+    Embed,
+    Experts,
+    KeepOutputs,
+    LayerNorm,
+    Linear,
+    Norm,
+    Normalise,
+    Program,
+    RotateAndStore,
+    Rotation,
+    bias_of,
+)
 
 # For each KV head, how many sums over a split a step can keep apart. Queries that find no room are attended
 # by one warp each, which is slower and gives the same bits.
@@ -28,6 +45,21 @@ class Output(Struct, frozen=True):
     operand: Tensor | None
     squares: Tensor | None
     gain: Tensor | None
+
+
+class Norms(Struct, frozen=True):
+    """One norm, or several of a kind whose weights follow one another."""
+
+    width: int
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
+    centred: bool
+
+
+class Attended(Struct, frozen=True):
+    output: Output
+    scale: float
 
 
 class Product(Struct, frozen=True):
@@ -61,16 +93,14 @@ class Stage:
             overlaps=os.environ.get("TREADLE_CUDA_OVERLAP") != "0",
         )
         # One entry for each of the runner's ops: what fast prefill needs to do it otherwise, if it can.
-        self.launches: list[Product | Output | None] = [None]
+        self.launches: list[Product | Attended | None] = []
 
         attention, buffer = self.attention, holdings.buffer
-        self._turns = buffer("turns", rows, attention.head_width)
         self.queries = buffer("queries", rows, attention.heads, shape.padded_width, dtype=torch.bfloat16)
         self._records = buffer("records", RECORDS, attention.kv_heads, shape.record_floats)
         self._arrivals = buffer("arrivals", RECORDS, attention.kv_heads, dtype=torch.int32, zeroed=True)
-        self.runner.add_turns(
-            self.card.upload(torch.tensor(attention.frequencies, dtype=torch.float32)), self._turns
-        )
+        stores = [op for op in program.ops[ops.start : ops.stop] if isinstance(op, RotateAndStore)]
+        self._turns = {each: self._add_turns(each) for each in dict.fromkeys(op.rotation for op in stores)}
 
         self.inputs = self._live_at(ops.start)
         for index in ops:
@@ -85,32 +115,90 @@ class Stage:
         runner, widths = self.runner, self._program.buffers
         match op := self._program.ops[index]:
             case Embed():
+                table, output = (
+                    self.holdings.table(op.table),
+                    self._made(op.target, index, accumulates=op.accumulate),
+                )
                 runner.add_gather(
-                    False, self.holdings.table(op.table), widths[op.target], self._made(op.target, index)
+                    False, table, widths[op.target], output, op.scale, op.by_position, op.accumulate
                 )
                 self.launches.append(None)
             case Linear():
                 self._add_product(op, index)
-            case RotateAndStore():
-                runner.add_store(
-                    self._cache, self._layers, self._values(op.source), self._turns, self.queries
+            case Normalise():
+                norm, output = (
+                    self._norms((op.norm,), widths[op.source]),
+                    self._made(op.target, index, accumulates=op.accumulate),
+                )
+                runner.add_normalise(bool(self._kept), self._values(op.source), norm, op.accumulate, output)
+                self.launches.append(None)
+            case Experts():
+                mixture, output = (
+                    Mixture.of(op, self.holdings, self._rows),
+                    self._made(op.target, index, accumulates=True),
+                )
+                runner.add_experts(
+                    bool(self._kept), mixture, self._values(ROUTES), self._operand(op.source), output
                 )
                 self.launches.append(None)
+            case RotateAndStore():
+                self._add_store(op)
             case Attend():
-                output = self._made(op.target, index)
-                runner.add_attend(
-                    self._cache, self._layers, self.queries, self._records, self._arrivals, output
-                )
-                self.launches.append(output)
-                self._layers += 1
+                self._add_attend(op, index)
             case KeepOutputs():
                 sources = [self._values(name) for name in op.buffers]
                 self._kept = op.buffers  # which get new memory, since rows cannot move in place all at once
                 for name, source in zip(op.buffers, sources, strict=True):
-                    runner.add_gather(True, source, widths[name], self._made(name, index))
+                    runner.add_gather(True, source, widths[name], self._made(name, index), 1, False, False)
                     self.launches.append(None)
             case _:
                 assert_never(op)
+
+    def _add_turns(self, rotation: Rotation) -> Tensor:
+        pairs = len(rotation.frequencies)
+        turns = self.holdings.buffer(rotation, self._rows, max(pairs, 1), 2)
+        if pairs:
+            self.runner.add_turns(self._floats(rotation.frequencies), pairs, rotation.magnitude, turns)
+            self.launches.append(None)
+        return turns
+
+    def _add_store(self, op: RotateAndStore) -> None:
+        heads, pairs = self._values(op.source), len(op.rotation.frequencies)
+        if op.head_norms:
+            self.runner.add_head_norms(heads, self._norms(op.head_norms, self.attention.head_width))
+            self.launches.append(None)
+        self.runner.add_store(self._cache, self._layers, heads, self._turns[op.rotation], pairs, self.queries)
+        self.launches.append(None)
+
+    def _add_attend(self, op: Attend, index: int) -> None:
+        output, scoring = self._made(op.target, index), op.scoring
+        self.runner.add_attend(
+            self._cache,
+            self._layers,
+            self.queries,
+            self._records,
+            self._arrivals,
+            output,
+            scoring.scale,
+            scoring.window,
+            scoring.soft_cap,
+            self._floats(scoring.slopes) if scoring.slopes else None,
+        )
+        self.launches.append(Attended(output, scoring.scale))
+        self._layers += 1
+
+    def _floats(self, values: tuple[float, ...]) -> Tensor:
+        return self.card.upload(torch.tensor(values, dtype=torch.float32))
+
+    def _norms(self, norms: tuple[Norm, ...], width: int) -> Norms:
+        weights, biases = tuple(norm.weight for norm in norms), tuple(filter(None, map(bias_of, norms)))
+        return Norms(
+            width,
+            self.holdings.vector(weights, width * len(norms)),
+            self.holdings.vector(biases, width * len(norms)) if biases else None,
+            norms[0].epsilon,
+            isinstance(norms[0], LayerNorm),
+        )
 
     def _add_product(self, op: Linear, index: int) -> None:
         holdings, shape = self.holdings, self.holdings.shapes[op]
@@ -133,6 +221,8 @@ class Stage:
             adapter_entry=index,
             lowered=holdings.buffer("lowered", self._rows, _cuda.MAX_RANK) if adapted else None,
             update=holdings.buffer("update", self._rows, widest) if adapted else None,
+            activation=ACTIVATIONS.index(op.activation),
+            limit=op.limit,
         )
         self.launches.append(None if self._kept else Product(op, operand))
 

@@ -7,10 +7,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from treadle.backends.batch import PAGE_TOKENS, Span
-from treadle.backends.cuda.dataflow import layer_ranges
 from treadle.backends.cuda.holdings import Holdings
 from treadle.backends.cuda.pipeline import Pipeline
-from treadle.backends.program import LOGITS, KeepOutputs, Linear, Program
+from treadle.backends.program import LOGITS, Experts, KeepOutputs, Linear, Normalise, Op, Program
 from treadle.backends.reference import ReferenceBackend
 from treadle.checkpoint import Tensors
 from treadle.errors import TreadleError
@@ -38,19 +37,23 @@ def compare_with_reference(
         )
 
 
+def _steady(op: Op) -> Op:
+    """Every row gets the same two experts, since rounding may tip a choice between more."""
+    if isinstance(op, Experts):
+        return replace(op, experts=op.experts[:2], chosen=len(op.experts[:2]))
+    return op
+
+
 def _errors(
     program: Program, tensors: Tensors, options: Options, first: Holdings, last: Holdings, threads: int
 ) -> list[float]:
-    head = program.ops[-1]
-    assert isinstance(head, Linear)
-    layer = [
-        op
-        for op in program.ops[: layer_ranges(program.ops)[0].stop]
-        if op is not head and not isinstance(op, KeepOutputs)
-    ]
+    head = program.ops[program.layer_ends[-1] :]
+    assert isinstance(head[0], Linear | Normalise)
+    layer = [_steady(op) for op in program.ops[: program.layer_ends[0]] if not isinstance(op, KeepOutputs)]
     short = replace(
         program,
-        ops=(*layer, KeepOutputs((head.source,)), head),
+        ops=(*layer, KeepOutputs((head[0].source,)), *head),
+        layer_ends=(len(layer),),
         attention=replace(program.attention, layers=1),
     )
     cuts = [(first, range(len(layer))), (last, range(len(layer), len(short.ops)))]

@@ -1,0 +1,114 @@
+// A mixture of experts. Each choice of a row has a slot, and an expert's slots meet its weights together.
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "runner.h"
+
+namespace treadle {
+namespace {
+
+// Writes the best experts, best first, with their shares. A score that is not finite spoils every share.
+void choose(const Experts& op, const float* scores, Routing::Choice* choices) {
+    const int count = int(op.ups.size());
+    int kept = 0;
+    for (int expert = 0; expert < count; ++expert) {
+        int place = kept;
+        for (; place > 0 && scores[expert] > scores[choices[place - 1].expert]; --place)
+            if (place < op.chosen) choices[place] = choices[place - 1];
+        if (place < op.chosen) choices[place].expert = expert;
+        kept = std::min(kept + 1, op.chosen);
+    }
+    const float peak = scores[choices[0].expert];
+    float chosen = 0, all = 0;
+    for (int i = 0; i < op.chosen; ++i)
+        chosen += choices[i].share = std::exp(scores[choices[i].expert] - peak);
+    for (int expert = 0; expert < count; ++expert)
+        all += op.renormalises ? scores[expert] * 0 : std::exp(scores[expert] - peak);
+    for (int i = 0; i < op.chosen; ++i) choices[i].share /= op.renormalises ? chosen + all : all;
+}
+
+}  // namespace
+
+void Runner::route(const Experts& op) {
+    auto& [choices, slots, busy] = routing_;
+    const Rows scores = buffers_[op.routes].rows;
+    choices.resize(size_t(rows_) * op.chosen);
+    for (int row = 0; row < rows_; ++row)
+        choose(op, scores.data + row * scores.stride, &choices[row * op.chosen]);
+
+    std::vector<int> next(op.ups.size());
+    for (const Routing::Choice& choice : choices) ++next[choice.expert];
+    busy.clear();
+    for (int expert = 0, first = 0; expert < int(next.size()); ++expert) {
+        const int count = std::exchange(next[expert], first);
+        if (count) busy.push_back({expert, first, count, {}});
+        first += count;
+    }
+    slots.resize(choices.size());
+    for (size_t i = 0; i < choices.size(); ++i)
+        slots[choices[i].slot = next[choices[i].expert]++].row = int(i) / op.chosen;
+    for (size_t i = 0; i < busy.size(); ++i)
+        for (int slot = busy[i].first; slot < busy[i].first + busy[i].count; ++slot)
+            slots[slot].busy = int(i);
+}
+
+Rows Runner::multiply_experts(const std::vector<Linear>& products, Rows source, bool by_slot,
+                              Scratch& memory) {
+    Routing& routing = routing_;
+    size_t room = 0, groups = 0;
+    for (const Routing::Busy& each : routing.busy) {
+        const Matrix& matrix = products[each.expert].matrix;
+        room = std::max(room, room_for_row(matrix));
+        groups = std::max<size_t>(groups, matrix.inputs / matrix.group);
+    }
+    const size_t slots = routing.slots.size(), pitches = slots + routing.busy.size();
+    uint8_t* codes = codes_.reserve<uint8_t>(pitches * room * sizeof(int16_t));
+    GroupScale* scales = scales_.reserve<GroupScale>(pitches * groups);
+    for (Routing::Busy& each : routing.busy) {
+        each.activations = {codes, scales, size_t(each.count | 1)};
+        codes += each.activations.rows * room * sizeof(int16_t), scales += each.activations.rows * groups;
+    }
+    float* scratch = per_thread_.reserve<float>(pool_.size() * room);
+    share_rows(int(slots), int(room), [&](int slot, int thread) {
+        const Routing::Busy& each = routing.busy[routing.slots[slot].busy];
+        const Linear& op = products[each.expert];
+        kernels_.quantise_row(source.data + (by_slot ? slot : routing.slots[slot].row) * source.stride,
+                              op.prologue, op.matrix, each.activations, slot - each.first, 0,
+                              op.matrix.inputs, scratch + thread * room);
+    });
+
+    const size_t stride = stride_of(products[0].target);
+    const Rows target{memory.reserve<float>(slots * stride), stride};
+    const int panels = products[0].matrix.panel_count, tasks = int(routing.busy.size()) * panels;
+    const auto weights_of = [&](int task) {
+        return panel_of(products[routing.busy[task / panels].expert].matrix, task % panels);
+    };
+    pool_.run(tasks, [&](int task, int) {
+        const Routing::Busy& each = routing.busy[task / panels];
+        const Linear& op = products[each.expert];
+        kernels_.multiply_panel(op.matrix, task % panels, each.activations, 0, each.count,
+                                {op.epilogue.bias, op.epilogue.gated, false},
+                                {target.data + each.first * stride, stride},
+                                weights_of(std::min(task + 1, tasks - 1)));
+    });
+    return target;
+}
+
+void Runner::execute(const Experts& op, const Batch&) {
+    route(op);
+    const Rows inner = multiply_experts(op.ups, buffers_[op.ups[0].source].rows, false, expert_inner_);
+    const Rows results = multiply_experts(op.downs, inner, true, expert_results_);
+    const Rows target = buffers_[op.downs[0].target].rows;
+    const int count = width(op.downs[0].target);
+    share_rows(rows_, count, [&](int row, int) {
+        float* sums = target.data + row * target.stride;
+        for (int i = 0; i < op.chosen; ++i) {
+            const Routing::Choice choice = routing_.choices[row * op.chosen + i];
+            const float* result = results.data + choice.slot * results.stride;
+            for (int column = 0; column < count; ++column) sums[column] += choice.share * result[column];
+        }
+    });
+}
+
+}  // namespace treadle
