@@ -108,7 +108,8 @@ class Check:
             return True
         # PyTorch's own kernels are left out, and its allocator would hide the ends of tensors.
         command = [sanitizer, "--tool", tool, "--error-exitcode", "86", "--kernel-name", "kns=treadle"]
-        command += ["--report-api-errors", "no", *python(), *PYTEST, "tests/cuda", "-k", SANITIZED[tool]]
+        command += ["--report-api-errors", "no", "--launch-timeout", "0"]
+        command += [*python(), *PYTEST, "tests/cuda", "-k", SANITIZED[tool]]
         status, log = run(tool, command, self._left(0.3), PYTORCH_NO_CUDA_MEMORY_CACHING="1", **self._on_gpu)
         if refusal := next((words for words in SANITIZER_REFUSALS if words in log), None):
             self._say(f"{tool}: NOT RUN, since compute-sanitizer says: {refusal}")
