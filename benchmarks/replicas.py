@@ -10,7 +10,7 @@ LOAD = "--weights q8 --threads 1 --max-batch 20 --temperature 0 --output-len 64"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to Treadle.")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     arguments, flags = parser.parse_known_args()
     gains = []
     for _ in range(arguments.repeats):

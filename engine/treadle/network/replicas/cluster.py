@@ -59,7 +59,7 @@ class RayCluster:
         needs = share_of(nodes, count, options)
         threads = options.threads or max(1, usable_threads() // count if self._address is None else needs[0])
         actor = ray.remote(Actor).options(
-            num_cpus=needs[0], num_gpus=needs[1], scheduling_strategy="SPREAD", max_restarts=0
+            num_cpus=needs[0], num_gpus=needs[1], scheduling_strategy="SPREAD", enable_task_events=False
         )
         options = replace(options, threads=threads)
         return [partial(_exchange, actor.remote(model, options)) for _ in range(count)]

@@ -31,7 +31,7 @@ from treadle.network.replicas.routing import Prefix, Router, prefix_of
 from treadle.options import Options
 from treadle.runs.run import renumbered
 
-# A call through Ray costs about a millisecond of the engines' cores, so events come in batches.
+# A call through Ray costs a few milliseconds of the engines' cores, so events come in batches.
 EXCHANGE_S = 0.1
 GATHER_S = 0.005  # jobs that are released together are placed together
 STRAGGLERS_S = 30.0  # after the first replica is ready, the run starts without those that are not
@@ -182,7 +182,8 @@ class Replicas(Relay):
                 self._publish(*self._merged(replica, events))
                 self._feed(replica)
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(EXCHANGE_S):
+                    # While it has jobs waiting, late news keeps none from starting.
+                    async with asyncio.timeout(EXCHANGE_S * (2 if replica.unstarted else 1)):
                         await replica.wanted.wait()
         except ConnectionError as error:
             self._bury(replica, str(error))
