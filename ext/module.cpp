@@ -64,19 +64,29 @@ public:
         runner.add(Embed{target, table.data(), dtype, int(table.shape(0)), scale, by_position, accumulate});
     }
 
+    void add_packed_embed(int target, Matrix matrix, Array<uint8_t> panels, int rows, float scale) {
+        require(matrix.bits < 16 && !matrix.rotated && runner.width(target) <= matrix.inputs &&
+                    rows <= matrix.panel_count * kPanelColumns,
+                "an embedding does not fit its target");
+        matrix.panels = hold<uint8_t>(panels, matrix.panel_count * matrix.panel_bytes);
+        runner.add(Embed{target, nullptr, Dtype::float16, rows, scale, false, false, matrix});
+    }
+
     Linear linear(int source, int target, Matrix matrix, Array<uint8_t> panels,
                   MaybeArray<int32_t> permutation, MaybeArray<float> norm_weight, float norm_epsilon,
                   MaybeArray<float> bias, bool gated, bool accumulate, int activation, float limit) {
         const int width = runner.width(source);
         matrix.panels = hold<uint8_t>(panels, matrix.panel_count * matrix.panel_bytes);
-        const int32_t* order = hold(permutation, width);
-        require(!order || std::all_of(order, order + width, [&](int32_t i) { return 0 <= i && i < width; }),
+        const int stored = permutation ? int(permutation->size()) : width;
+        require(width <= stored && stored <= matrix.inputs, "a matrix does not fit its source");
+        const int32_t* order = hold(permutation, stored);
+        require(!order || std::all_of(order, order + stored, [&](int32_t i) { return 0 <= i && i < width; }),
                 "a permutation points outside its source");
         require(0 <= activation && activation <= Activation::clip, "the activation is unknown");
         return {source,
                 target,
                 matrix,
-                {width, hold(norm_weight, width), norm_epsilon, order},
+                {width, hold(norm_weight, width), norm_epsilon, order, stored - width},
                 {hold(bias, matrix.panel_count * kPanelColumns), gated, accumulate},
                 {Activation::Kind(activation), limit}};
     }
@@ -185,6 +195,7 @@ PYBIND11_MODULE(_cpu, module) {
         .def("norm", &BoundRunner::norm)
         .def("add_embed", &BoundRunner::add_embed, "target"_a, "table"_a, "scale"_a = 1,
              "by_position"_a = false, "accumulate"_a = false)
+        .def("add_packed_embed", &BoundRunner::add_packed_embed)
         .def("add_linear", [](BoundRunner& self, const Linear& op) { self.runner.add(op); })
         .def("add_rotate_and_store", &BoundRunner::add_rotate_and_store)
         .def("add_attend", &BoundRunner::add_attend)

@@ -180,7 +180,7 @@ def test_a_wrong_tensor_is_refused_by_name(model_copy, changes, message):
     [
         ({"model_type": "mamba"}, "model_type 'mamba' is not supported"),
         ({"model_type": None}, "model_type"),
-        ({"quantization_config": {"quant_method": "gptq"}}, r"quantised \(gptq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"hidden_act": "mish"}, "hidden_act 'mish'"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads 3"),

@@ -7,7 +7,9 @@ import pytest
 from huggingface_hub import constants, hf_api
 from tqdm import tqdm
 
+from formats.ggufs import write_gguf
 from mock_hub import COMMIT, MockHub
+from tiny_families import make_family
 from tiny_models import make_tiny_llama
 from treadle import CheckpointError
 from treadle.checkpoint import Checkpoint
@@ -90,7 +92,7 @@ def test_a_cache_with_no_record_of_absent_files_opens_with_no_network(hub):
 @pytest.mark.parametrize("stop_at", ["tokenizer.json", "model-00001"])
 def test_an_aborted_download_is_completed_next_time(hub, published, stop_at):
     def abort(progress):
-        if hub.downloads[-1].startswith(stop_at):
+        if any(name.startswith(stop_at) for name in hub.downloads):
             raise TimeoutError("the caller's own")
 
     with pytest.raises(TimeoutError, match="the caller's own"):
@@ -124,8 +126,34 @@ def test_no_network_is_reported_for_whatever_is_not_cached(hub):
         checkpoint.tensors()
 
 
-def test_a_repository_without_safetensors_is_refused(hub, model_copy):
-    (model_copy / "model.safetensors").rename(model_copy / "pytorch_model.bin")
+def test_a_repository_without_weights_is_refused(hub, model_copy):
+    (model_copy / "model.safetensors").rename(model_copy / "tf_model.h5")
     hub.repositories[NAME] = model_copy
-    with pytest.raises(CheckpointError, match="only safetensors"):
+    with pytest.raises(CheckpointError, match="has no weights"):
         Checkpoint.open(NAME).tensors()
+
+
+def test_a_gguf_file_is_chosen_by_name_or_ending_and_then_opens_offline(hub, tmp_path):
+    source, folder = make_family(tmp_path / "source", "llama"), tmp_path / "files"
+    folder.mkdir()
+    for kind in "F16", "BF16":
+        write_gguf(source, folder / f"tiny-{kind}.gguf", kind)
+    hub.repositories[NAME] = folder
+    with pytest.raises(
+        CheckpointError, match=r"as in tests/tiny/tiny-BF16.gguf: tiny-BF16.gguf, tiny-F16.gguf"
+    ):
+        Checkpoint.open(NAME)
+    expected = Checkpoint.open(str(folder / "tiny-F16.gguf")).tensors().content_hash
+    assert Checkpoint.open(f"{NAME}:f16").tensors().content_hash == expected
+    assert hub.downloads == ["tiny-F16.gguf"]
+    with pytest.raises(CheckpointError, match="name one of"):
+        Checkpoint.open(f"{NAME}:Q9")
+    hub.stop()
+    for name in f"{NAME}:F16", f"{NAME}/tiny-F16.gguf":
+        assert Checkpoint.open(name).tensors().content_hash == expected
+
+
+def test_a_branch_is_asked_for_and_cached_apart(hub):
+    Checkpoint.open(f"{NAME}@4.0bpw")
+    assert "/revision/4.0bpw" in hub.requests[0]
+    assert [path.name for path in (hub.cache / "refs").iterdir()] == ["4.0bpw"]

@@ -91,6 +91,9 @@ class Runner:
         by_position: bool = False,
         accumulate: bool = False,
     ) -> None: ...
+    def add_packed_embed(
+        self, target: int, matrix: Matrix, panels: NDArray[np.uint8], rows: int, scale: float, /
+    ) -> None: ...
     def linear(
         self,
         source: int,

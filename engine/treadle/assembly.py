@@ -87,6 +87,7 @@ def assemble(checkpoint: Checkpoint, options: Options, on_loading: OnLoading, cl
             context_tokens=model[0].context_tokens,
             step_tokens=options.step_tokens,
         )
+    template = checkpoint.tokenizer.template
     provenance = Provenance(
         model=checkpoint.name,
         checkpoint=tensors.content_hash,
@@ -98,6 +99,7 @@ def assemble(checkpoint: Checkpoint, options: Options, on_loading: OnLoading, cl
         replayable=options.backend == "native" and options.prefill == "exact",
         rope_scale=options.rope_scale,
         rope_alpha=options.rope_alpha,
+        chat_template=template.content_hash if template and options.chat_template else None,
         long_rope=checkpoint.long_rope,
         experts_per_token=options.experts_per_token,
     )

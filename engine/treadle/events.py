@@ -35,6 +35,7 @@ class Provenance(Struct, frozen=True):
     rope_scale: float = 1.0
     rope_alpha: float = 1.0
     url: str | None = None  # of a server; what it does not tell is ""
+    chat_template: str | None = None  # a hash, if it is not the checkpoint's own
     long_rope: bool = False  # LongRoPE has its factors for long contexts
     experts_per_token: int | None = None
 

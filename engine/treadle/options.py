@@ -31,6 +31,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     rope_scale: Annotated[float, Meta(ge=1, le=1024)] = 1.0
     rope_alpha: Annotated[float, Meta(ge=1, le=1e6)] = 1.0
     experts_per_token: Annotated[int, Meta(ge=1)] | None = None
+    chat_template: Annotated[str, Meta(min_length=1)] | None = None  # a file, or a common format's name
     seed: int = 0  # jobs with no seed of their own derive one from this
 
     @property

@@ -25,6 +25,7 @@ class Request(Struct, frozen=True, kw_only=True):
     messages: Sequence[Mapping[str, Any]] | None = None
     token_ids: Sequence[Count] | None = None
     system: str | None = None  # opens a chat that has no system message of its own
+    chat_template_kwargs: Mapping[str, Any] | None = None  # variables for the template
     raw: bool = False  # complete `prompt` as it is, with no chat template
     add_bos: bool | None = None  # for a raw prompt; None follows the tokenizer
     max_new_tokens: Annotated[int, Meta(ge=1, lt=2**31)] = 500

@@ -67,6 +67,7 @@ struct Prologue {
     const float* norm_weight;  // or null
     float norm_epsilon;
     const int32_t* permutation;  // or null; stored input i is input permutation[i]
+    int repeats = 0;             // how many entries it has beyond `width`
 };
 
 struct Epilogue {

@@ -17,6 +17,7 @@ struct Embed {
     int rows;
     float scale = 1;
     bool by_position = false, accumulate = false;
+    Matrix packed = {};  // where there is no table
 };
 
 struct Linear {

@@ -6,6 +6,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "unpack.h"
+
 namespace treadle {
 namespace {
 
@@ -62,8 +64,12 @@ void Runner::execute(const Embed& op, const Batch& batch) {
         const int entry =
             op.by_position ? std::min(batch.positions[row].index, op.rows - 1) : batch.tokens[row];
         float* to = target.data + row * target.stride;
-        for (size_t i = 0; i < count; ++i)
-            to[i] = widen(op.table, op.dtype, entry * count + i) * op.scale + (op.accumulate ? to[i] : 0);
+        const auto put = [&](size_t i, float value) {
+            to[i] = value * op.scale + (op.accumulate ? to[i] : 0);
+        };
+        const auto read = [&](const void* from, size_t i) { return widen(from, op.dtype, i); };
+        if (!op.table) unpack_output(op.packed, entry, int(count), read, put);
+        for (size_t i = 0; op.table && i < count; ++i) put(i, read(op.table, entry * count + i));
     }
 }
 

@@ -34,11 +34,13 @@ ENGINE_FLAGS = {
     "rope_scale": "Stretch the context by dividing positions by this.",
     "rope_alpha": "Stretch the context by raising the base of RoPE (NTK scaling).",
     "experts_per_token": "How many experts each token goes through. By default the model's.",
+    "chat_template": "A Jinja file or a common format, such as chatml, llama3 or alpaca.",
     "seed": "Jobs with no seed of their own derive one from this.",
 }
 JOB_PANELS = {
     "Jobs (a line's own fields win)": {
         "system": "System message for chats that have none.",
+        "chat_template_kwargs": "A JSON object of variables for the chat template.",
         "raw": "Complete prompts as they are, with no chat template.",
         "add_bos": "Start a raw prompt with the BOS token. By default, as the tokenizer does.",
         "token_healing": "Take the prompt's last token back, and let the model complete it.",
@@ -125,6 +127,7 @@ SINGLE_JOB_FLAGS = {
     "id": "That job's id.",
 }
 _JSON_FLAGS = (
+    "chat_template_kwargs",
     "forced_tokens",
     "messages",
     "token_ids",

@@ -103,6 +103,11 @@ class CpuBackend:
 
         for index, op in enumerate(program.ops):
             match op:
+                case Embed() if table_place := packed.tables.get(op):
+                    rows, where = tensors.shapes[op.table][0], table_place.where
+                    runner.add_packed_embed(
+                        buffer(op.target), table_place.matrix, panels[where], rows, op.scale
+                    )
                 case Embed():
                     table = tensors.read(op.table)
                     runner.add_embed(buffer(op.target), table, op.scale, op.by_position, op.accumulate)

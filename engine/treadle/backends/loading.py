@@ -53,7 +53,7 @@ def count_pages(models: Sequence[tuple[Program, Tensors]], options: Options) -> 
         if options.backend == "native":
             return placement.count_pages(models, options, pages)
         memory = card.Card(0).room(math.inf)
-    weights = sum(_weight_bytes(*model, options) for model in models)
+    weights = sum(weight_bytes(*model, options) for model in models)
     page_bytes = sum(cache_shape(each.attention, options.cache_format).page_bytes for each, _ in models)
     if options.backend == "reference":
         page_bytes *= 2
@@ -95,8 +95,9 @@ def _gpu_flags(options: Options) -> list[str]:
     return [flag for flag in given if given[flag]]
 
 
-def _weight_bytes(program: Program, tensors: Tensors, options: Options) -> int:
+def weight_bytes(program: Program, tensors: Tensors, options: Options) -> int:
     if options.backend == "reference":
         return 4 * sum(map(math.prod, tensors.shapes.values()))
-    embedding = sum(tensors.nbytes(op.table) for op in program.ops if isinstance(op, Embed))
-    return embedding + PackedWeights(program, tensors, options.weights).nbytes
+    packed = PackedWeights(program, tensors, options.weights)
+    tables = (op.table for op in program.ops if isinstance(op, Embed) and op not in packed.tables)
+    return packed.nbytes + sum(map(tensors.nbytes_when_read, tables))

@@ -1,5 +1,6 @@
 """The one form in which the kernels take weights, whatever they were quantised by. See ext/cpu/kernels.h."""
 
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -9,10 +10,15 @@ from numpy.typing import NDArray
 from treadle import _cpu
 from treadle._cpu import BLOCK_INPUTS, PANEL_COLUMNS
 from treadle.backends.batch import Floats
+from treadle.checkpoint.codes import Codes, Layout
 from treadle.options import WeightFormat
 
 # The end of a group costs arithmetic, but the longer it is, the coarser its codes are.
 LONGEST_GROUP = 256
+SHORTEST_GROUP = 16
+# Activations are scaled in the same groups, and beside a checkpoint's codes no rotation tames their outliers.
+LONGEST_CARRIED_GROUP = 64
+MOST_REPEATED = 0.75  # beyond this share of the inputs, 8-bit codes for all are as small
 
 
 class Format(Struct, frozen=True, kw_only=True):
@@ -21,6 +27,9 @@ class Format(Struct, frozen=True, kw_only=True):
     has_offsets: bool = False
     rotated: bool = False  # by a Hadamard transform of each 64 inputs, which activations then go through too
     permutation: tuple[int, ...] | None = None  # stored input i is input permutation[i], before any rotation
+    carried: bool = False  # it holds a checkpoint's own codes
+    # So many of the first stored inputs have wider codes, whose high halves follow the last input.
+    repeats: int = 0
 
     @classmethod
     def choose(cls, weights: WeightFormat, inputs: int, *, sensitive: bool) -> Self:
@@ -33,10 +42,32 @@ class Format(Struct, frozen=True, kw_only=True):
             return cls(bits=8, group=longest, rotated=True)
         return cls(bits=4, group=longest, has_offsets=True, rotated=True)
 
+    @classmethod
+    def carrying(cls, layout: Layout, inputs: int) -> Self | None:
+        """The smallest that holds these codes exactly, if the kernels run one."""
+        group = math.gcd(layout.group, LONGEST_CARRIED_GROUP)
+        if group < SHORTEST_GROUP:
+            return None
+        order, wide = layout.permutation, layout.narrow_from or inputs
+        repeats = wide if layout.bits > 4 and wide <= inputs * MOST_REPEATED else 0
+        if repeats:
+            order = np.arange(inputs, dtype=np.int32) if order is None else order
+            order = np.concatenate([order, order[:repeats]])
+        return cls(
+            bits=4 if layout.bits <= 4 or repeats else 8,
+            group=math.gcd(group, inputs) if repeats else group,
+            has_offsets=layout.has_offsets or (layout.bits == 8 and repeats > 0),
+            permutation=None if order is None else tuple(order.tolist()),
+            carried=True,
+            repeats=repeats,
+        )
+
     def matrix(self, outputs: int, inputs: int) -> _cpu.Matrix:
-        if self.permutation is not None and sorted(self.permutation) != list(range(inputs)):
+        if self.permutation is not None and sorted(self.permutation[: -self.repeats or None]) != list(
+            range(inputs)
+        ):
             raise ValueError(f"a permutation must name each of the {inputs} inputs once")
-        padded = round_up(inputs, self.group)
+        padded = round_up(inputs + self.repeats, self.group)
         return _cpu.Matrix(outputs, padded, self.bits, self.group, self.has_offsets, self.rotated)
 
 
@@ -61,6 +92,31 @@ def quantise(processor: _cpu.Processor, weights: NDArray[Any], form: Format) -> 
     padded = np.zeros((round_up(outputs, PANEL_COLUMNS), round_up(inputs, form.group)), np.float32)
     padded[:outputs, :inputs] = weights if form.permutation is None else weights[:, form.permutation]
     return Quantised(form, *processor.quantise(padded, form.bits, form.group, form.has_offsets, form.rotated))
+
+
+def carry(weights: Codes, form: Format) -> Quantised:
+    """The same weights, in a format that `Format.carrying` gave."""
+    bits = 8 if form.repeats else form.bits
+    weights = weights.recast(Layout(bits=bits, group=form.group, has_offsets=form.has_offsets))
+    if form.repeats:
+        weights = _in_nibbles(weights, form.repeats)
+    codes = np.pad(weights.codes, ((0, 0), (0, -weights.codes.shape[1] % form.group)))
+    offsets = None if weights.offsets is None else pad_outputs(weights.offsets, PANEL_COLUMNS)
+    codes, scales = (
+        np.ascontiguousarray(pad_outputs(part, PANEL_COLUMNS)) for part in (codes, weights.scales)
+    )
+    return Quantised(form, codes, scales, offsets)
+
+
+def _in_nibbles(weights: Codes, wide: int) -> Codes:
+    """A level is low + 16 * high. High halves follow the last input, for the `wide` inputs that have one."""
+    groups = wide // weights.layout.group
+    lifted, offsets = weights.codes + np.uint8(8), weights.offsets
+    if offsets is not None:  # only so can the highest of 8-bit levels be held
+        lifted[:, :wide] -= 8
+        offsets = np.hstack([offsets[:, :groups] - 8, offsets[:, groups:], 0 * offsets[:, :groups]])
+    codes = np.hstack([lifted & 15, lifted[:, :wide] >> 4])
+    return Codes(weights.layout, codes, np.hstack([weights.scales, 16 * weights.scales[:, :groups]]), offsets)
 
 
 def pack(weights: Quantised, panels: NDArray[np.uint8]) -> None:

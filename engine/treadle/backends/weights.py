@@ -7,6 +7,9 @@ import re
 import shutil
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +21,10 @@ from numpy.typing import NDArray
 from treadle import _cpu
 from treadle._cpu import PANEL_COLUMNS
 from treadle.backends import host
-from treadle.backends.packing import Format, in_panel_order, pack, quantise, round_up
-from treadle.backends.program import LOGITS, ROUTES, Attend, Linear, Program
+from treadle.backends.packing import Format, Quantised, carry, in_panel_order, pack, quantise, round_up
+from treadle.backends.program import LOGITS, ROUTES, Attend, Embed, Linear, Program
 from treadle.checkpoint import Tensors
+from treadle.checkpoint.codes import Codes, Join, Layout
 from treadle.errors import CheckpointError
 from treadle.events import Loading, OnLoading
 from treadle.options import WeightFormat
@@ -39,21 +43,47 @@ ABANDONED_AFTER_S = 3600
 class Placed(Struct, frozen=True):
     format: Format
     matrix: _cpu.Matrix
+    outputs: int  # padded to whole panels
     where: slice
 
 
-def choose_formats(program: Program, weights: WeightFormat) -> dict[Linear, Format]:
+def choose_formats(
+    program: Program, tensors: Tensors, weights: WeightFormat, runs: Callable[[Format], bool] = lambda _: True
+) -> dict[Linear, Format]:
+    """A checkpoint's own codes are kept where the executor `runs` them, unless `weights` is narrower."""
     # The head and the queries, keys and values are a small part of the weights but most of the error.
     sensitive = {LOGITS} | {op.source for op in program.ops if isinstance(op, Attend)}
-    return {
-        # A router is tiny, and its errors send rows to other experts.
-        op: Format.choose(
-            "stored" if op.target == ROUTES else weights,
-            program.buffers[op.source],
-            sensitive=op.target in sensitive,
-        )
-        for op in program.linears
-    }
+
+    def choose(op: Linear) -> Format:
+        inputs, wanted = program.buffers[op.source], weights
+        if op.target == ROUTES:  # a router is tiny, and its errors send rows to other experts
+            wanted = "stored"
+        elif op.target == LOGITS and tensors.is_quantised:  # or it alone would take much of each step
+            wanted = "q8"
+        chosen = Format.choose(wanted, inputs, sensitive=op.target in sensitive)
+        layout = _layout(op, tensors)
+        own = layout and Format.carrying(layout, inputs)
+        return own if own and own.bits <= chosen.bits and runs(own) else chosen
+
+    return {op: choose(op) for op in program.linears}
+
+
+def _layout(op: Linear, tensors: Tensors) -> Layout | None:
+    return Layout.common([tensors.layout(name) for name in op.weights])
+
+
+def carried_parts(
+    op: Linear, tensors: Tensors, form: Format, join: Join, stride: int
+) -> Iterator[tuple[int, Quantised]]:
+    """The op's own codes, `stride` outputs at a time, each with the first of them."""
+    layout = _layout(op, tensors)
+    assert layout
+    whole = Codes.joined([tensors.codes(name) for name in op.weights], layout, join)
+    for first in range(0, len(whole.codes), stride):
+        part = carry(whole.rows(itemgetter(slice(first, first + stride))), form)
+        if not np.abs(part.scales).max() <= np.finfo(np.float16).max:
+            raise not_finite(op)
+        yield first, part
 
 
 def not_finite(op: Linear) -> CheckpointError:
@@ -66,16 +96,38 @@ class PackedWeights:
         self._weights = weights
         self.placed: dict[Linear, Placed] = {}
         self.nbytes = 0
-        for op, form in choose_formats(program, weights).items():
+        for op, form in choose_formats(program, tensors, weights).items():
             inputs, outputs = program.buffers[op.source], program.buffers[op.target]
-            matrix = form.matrix(2 * round_up(outputs, PANEL_COLUMNS // 2) if op.gated else outputs, inputs)
-            self.placed[op] = Placed(form, matrix, slice(self.nbytes, self.nbytes + matrix.nbytes))
-            self.nbytes += matrix.nbytes
+            self._place(op, form, 2 * round_up(outputs, PANEL_COLUMNS // 2) if op.gated else outputs, inputs)
+        # Quantised embeddings stay packed, and one that is also the head is held once.
+        self.tables: dict[Embed, Placed] = {}
+        for embed in program.ops:
+            if isinstance(embed, Embed) and not (embed.by_position or embed.accumulate):
+                self._place_table(embed)
+
+    def _place(self, op: Linear, form: Format, outputs: int, inputs: int) -> Placed:
+        matrix = form.matrix(outputs, inputs)
+        where = slice(self.nbytes, self.nbytes + matrix.nbytes)
+        self.placed[op] = Placed(form, matrix, round_up(outputs, PANEL_COLUMNS), where)
+        self.nbytes += matrix.nbytes
+        return self.placed[op]
+
+    def _place_table(self, embed: Embed) -> None:
+        layout, (rows, width) = self._tensors.layout(embed.table), self._tensors.shapes[embed.table]
+        form = layout and Format.carrying(layout, width)
+        if form and form.permutation is None:
+            heads = (
+                each
+                for op, each in self.placed.items()
+                if (op.weights, each.format) == ((embed.table,), form)
+            )
+            as_product = Linear(source=embed.target, target=embed.target, weights=(embed.table,))
+            self.tables[embed] = next(heads, None) or self._place(as_product, form, rows, width)
 
     def load(
         self, processor: _cpu.Processor, instruction_set: str, on_loading: OnLoading
     ) -> NDArray[np.uint8]:
-        if self._weights == "stored":  # as quick to pack as to read back
+        if all(each.format.bits == 16 for each in self.placed.values()):  # as quick to pack as to read back
             return self._pack(processor, on_loading)
         path = self._cache_path(instruction_set)
         if (saved := _open_saved(path, self.nbytes)) is not None:
@@ -101,17 +153,26 @@ class PackedWeights:
         # The largest go first, while there is least else in memory.
         done = 0
         for op, placed in sorted(self.placed.items(), key=lambda item: -item[1].matrix.nbytes):
-            weights = in_panel_order([self._tensors.read(name) for name in op.weights], gated=op.gated)
-            outputs = packed[placed.where].reshape(round_up(len(weights), PANEL_COLUMNS), -1)
-            stride = round_up(WEIGHTS_AT_ONCE // weights.shape[1] + 1, PANEL_COLUMNS)
-            for first in range(0, len(weights), stride):
-                quantised = quantise(processor, weights[first : first + stride], placed.format)
-                if not np.isfinite(quantised.scales).all():
-                    raise not_finite(op)
-                pack(quantised, outputs[first : first + stride])
-                done += outputs[first : first + stride].nbytes
+            panels = packed[placed.where]
+            for quantised in self._parts(op, placed.format, processor):
+                size = len(quantised.codes) * placed.matrix.nbytes // placed.outputs
+                pack(quantised, panels[:size])
+                panels, done = panels[size:], done + size
                 on_loading(Loading("load", done, self.nbytes))
         return packed
+
+    def _parts(self, op: Linear, form: Format, processor: _cpu.Processor) -> Iterator[Quantised]:
+        stride = round_up(WEIGHTS_AT_ONCE // self._tensors.shapes[op.weights[0]][1] + 1, PANEL_COLUMNS)
+        join = partial(in_panel_order, gated=op.gated)
+        if form.carried:
+            yield from (part for _, part in carried_parts(op, self._tensors, form, join, stride))
+            return
+        weights = join([self._tensors.read(name) for name in op.weights])
+        for first in range(0, len(weights), stride):
+            quantised = quantise(processor, weights[first : first + stride], form)
+            if not np.isfinite(quantised.scales).all():
+                raise not_finite(op)
+            yield quantised
 
 
 def cache_folder() -> Path:

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from treadle.checkpoint.files import checked, read_json, reading
+from treadle.checkpoint.formats.shards import open_shards
 from treadle.checkpoint.tensors import Tensors
 from treadle.errors import CheckpointError
 
@@ -84,7 +85,7 @@ class _Reader:
         self._config = _checked_config(read_json(self._config_path), self._config_path)
         if not self._path.exists():
             raise CheckpointError(f"{self._path} is missing; only safetensors are supported")
-        self._own = Tensors([self._config_path], [self._path])
+        self._own = Tensors([self._config_path, self._path], open_shards([self._path]))
 
     def modules(self) -> list[str]:
         modules = set()

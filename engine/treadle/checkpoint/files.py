@@ -20,13 +20,20 @@ class HubUnreachableError(CheckpointError):
 @contextmanager
 def reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
     """Turns a failure to open or parse `path` into a `CheckpointError`."""
-    expected: tuple[type[Exception], ...] = (OSError, ValueError, *faults)
+    expected: tuple[type[Exception], ...] = (OSError, ValueError, RecursionError, *faults)
     try:
         yield
+    except CheckpointError:
+        raise
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing") from None
     except expected as error:
         raise CheckpointError(f"cannot read {path}: {error}") from None
+
+
+def read_text(path: Path) -> str:
+    with reading(path):
+        return path.read_text(encoding="utf-8-sig")
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Self
 
 from huggingface_hub import errors, hf_hub_download, model_info
@@ -14,19 +13,12 @@ from treadle.events import Loading, OnLoading
 LOOK_UP_TIMEOUT_S = 15
 
 
-def look_up(model: str, commit: str | None) -> tuple[str, set[str]]:
-    """A commit of the repository, by default its newest, and the names of its files."""
+def look_up(model: str, revision: str) -> tuple[str, set[str]]:
+    """The commit that a branch or commit stands for, and the names of its files."""
     with _explained(model):
         # Unlike a download, this does not retry for half a minute when there is no network.
-        info = model_info(model, revision=commit, timeout=LOOK_UP_TIMEOUT_S)
-        names = {file.rfilename for file in info.siblings or ()}
-        if "config.json" not in names:
-            raise CheckpointError(f"{model} has no config.json, so it is not a transformers checkpoint")
-        if commit is None:
-            # A download by branch is what makes the cache record the branch's commit.
-            config = hf_hub_download(model, "config.json", tqdm_class=_progress_bar(lambda _: None))
-            commit = Path(config).parent.name
-    return commit, names
+        info = model_info(model, revision=revision, timeout=LOOK_UP_TIMEOUT_S)
+    return str(info.sha), {file.rfilename for file in info.siblings or ()}
 
 
 def download(model: str, commit: str, names: list[str], on_loading: OnLoading) -> None:
@@ -88,8 +80,8 @@ def _explained(model: str) -> Iterator[None]:
         yield
     except _AbortedError as aborted:
         raise aborted.reason from None
-    except CheckpointError:
-        raise
+    except errors.RevisionNotFoundError:
+        raise CheckpointError(f"{model} has no such branch, tag or commit") from None
     except errors.GatedRepoError:
         raise CheckpointError(
             f"{model} is gated: ask for access on its hub page, then run `hf auth login` or set HF_TOKEN"

@@ -1,47 +1,60 @@
 """Where a checkpoint's files are: a folder, or a hub repository behind the Hugging Face cache."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 from treadle.checkpoint.files import HubUnreachableError, read_json, reading
 from treadle.errors import CheckpointError
 from treadle.events import OnLoading
 
-HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+# owner/model, then @branch, then :Q4_0 or /file.gguf
+HUB_NAME = re.compile(
+    r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<branch>\w[\w.-]*))?"
+    r"(:(?P<tag>\w[\w.-]*)|/(?P<file>(\w[\w.-]*/)*\w[\w.-]*\.gguf))?",
+    re.ASCII,
+)
+NUMBERED_PART = re.compile(r"(.*)-\d{5}-of-(00\d{3})(\.\w+)")
 
 
-class Store(Protocol):
+class Store:
+    """A folder. `gguf` is the file that was asked for, or a quantisation that its name ends with."""
+
+    def __init__(self, path: Path, gguf: str | None = None):
+        self.path, self.gguf = path, gguf
+
     def fetch(self, required: Sequence[str], optional: Sequence[str] = ()) -> Path:
         """The folder that now holds every one of these files that the checkpoint has."""
-        ...
+        return self.path
+
+    def first(self, names: Sequence[str]) -> str | None:
+        """Fetches one of some alternatives. One that is at hand comes before any that is not."""
+        at_hand = (name for name in names if (self.path / name).exists())
+        return next(at_hand, None) or next((n for n in names if (self.fetch([n]) / n).exists()), None)
+
+    def find(self, matches: Callable[[str], object]) -> list[str]:
+        """Names files without fetching them. Again, those at hand come first."""
+        paths = [*self.path.glob("*"), *self.path.glob("*/*.gguf")]
+        return _matching((path.relative_to(self.path).as_posix() for path in paths), matches)
 
 
-class Folder:
-    def __init__(self, path: Path):
-        self._path = path
-
-    def fetch(self, required: Sequence[str], optional: Sequence[str] = ()) -> Path:
-        return self._path
-
-
-class CachedRepository:
+class CachedRepository(Store):
     """Asks the hub only about files that the cache neither holds nor knows to be absent.
 
     The cache is read directly because importing the hub's client takes longer than opening a model.
     """
 
-    def __init__(self, name: str, on_loading: OnLoading):
+    def __init__(self, name: str, branch: str, gguf: str | None, on_loading: OnLoading):
         from huggingface_hub import constants
 
-        self._name = name
+        self._name, self._branch = name, branch
         self._on_loading = on_loading
         self._cache = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
-        main = self._cache / "refs" / "main"
+        self._ref = self._cache / "refs" / branch
         # Held from here on, so that the weights come from the same commit as the config.
-        self._commit = main.read_text().strip() if main.is_file() else ""
+        self._commit = self._ref.read_text().strip() if self._ref.is_file() else ""
+        super().__init__(self._cache / "snapshots" / (self._commit or branch), gguf)
 
     def fetch(self, required: Sequence[str], optional: Sequence[str] = ()) -> Path:
         if wanted := [name for name in (*required, *optional) if self._lacks(name)]:
@@ -51,12 +64,15 @@ class CachedRepository:
                 # A cache that another tool filled may not record which files the repository lacks.
                 if any(name in required or name in self._listing() for name in wanted):
                     raise
-        return self._cache / "snapshots" / self._commit
+        return self.path
+
+    def find(self, matches: Callable[[str], object]) -> list[str]:
+        return super().find(matches) or _matching(self._listing() or self._look_up(), matches)
 
     def _lacks(self, name: str) -> bool:
         if not self._commit:
             return True
-        if (self._cache / "snapshots" / self._commit / name).exists() or self._absence(name).exists():
+        if (self.path / name).exists() or self._absence(name).exists():
             return False
         listing = self._listing()
         return not listing or name in listing
@@ -68,10 +84,21 @@ class CachedRepository:
     def _absence(self, name: str) -> Path:
         return self._cache / ".no_exist" / self._commit / name
 
+    def _look_up(self) -> set[str]:
+        from treadle.checkpoint import hub
+
+        self._commit, files = hub.look_up(self._name, self._commit or self._branch)
+        self.path = self._cache / "snapshots" / self._commit
+        if not self._ref.exists():
+            with reading(self._ref):
+                self._ref.parent.mkdir(parents=True, exist_ok=True)
+                self._ref.write_text(self._commit)
+        return files
+
     def _download(self, names: list[str]) -> None:
         from treadle.checkpoint import hub
 
-        self._commit, listing = hub.look_up(self._name, self._commit or None)
+        listing = self._look_up()
         hub.download(self._name, self._commit, [name for name in names if name in listing], self._on_loading)
         # The markers only save a question next time, so a read-only cache does without them.
         with suppress(OSError):
@@ -84,7 +111,36 @@ def locate(model: str, on_loading: OnLoading) -> Store:
     with reading(Path(model), RuntimeError):  # a name too long for a path, or an unknown ~user
         path = Path(model).expanduser()
         if model and path.is_dir():
-            return Folder(path)
-        if path.exists() or not HUB_NAME.fullmatch(model):
-            raise CheckpointError(f"{model!r} is neither a model's folder nor a hub name such as owner/model")
-        return CachedRepository(model, on_loading)
+            return Store(path)
+        if path.suffix.lower() == ".gguf" and path.is_file():
+            return Store(path.parent, path.name)
+        parts = HUB_NAME.fullmatch(model)
+        # A repository's name may end in .gguf too, but not where there is a folder to hold such a file.
+        if path.suffix == ".gguf" and path.parent.is_dir():
+            raise CheckpointError(f"{path} is missing")
+        if path.exists() or not parts:
+            raise CheckpointError(
+                f"{model!r} is neither a model's folder, a .gguf file, nor a hub name such as owner/model"
+            )
+        gguf = parts["file"] or parts["tag"]
+        return CachedRepository(parts["name"], parts["branch"] or "main", gguf, on_loading)
+
+
+def all_parts(name: str) -> list[str]:
+    """x-00002-of-00003.y stands for all three."""
+    if numbered := NUMBERED_PART.fullmatch(name):
+        stem, count, suffix = numbered.groups()
+        return [f"{stem}-{part:05}-of-{count}{suffix}" for part in range(1, int(count) + 1)] or [name]
+    return [name]
+
+
+def fetch_parts(store: Store, names: Iterable[str]) -> list[Path]:
+    parts = sorted({part for name in names for part in all_parts(name)})
+    folder = store.fetch(parts)
+    return [folder / part for part in parts]
+
+
+def _matching(names: Iterable[str], matches: Callable[[str], object]) -> list[str]:
+    # macOS leaves a hidden twin of each file on some disks.
+    visible = (name for name in names if not Path(name).name.startswith("."))
+    return sorted(name for name in visible if matches(name))

@@ -1,11 +1,11 @@
-"""What tokenizer_config.json and the files around it add to tokenizer.json."""
+"""What tokenizer_config.json and the files around it add to a vocabulary."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from msgspec import Struct
 
-from treadle.checkpoint.files import checked, read_json, reading
+from treadle.checkpoint.files import checked, read_json, read_text, reading
 
 TOKENIZER_CONFIG_FILES = (
     "tokenizer_config.json",
@@ -17,7 +17,15 @@ TOKENIZER_CONFIG_FILES = (
 SPECIAL_TOKENS_OF_CLASS = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    "GemmaTokenizer": {
+        "bos_token": "<bos>",
+        "eos_token": "<eos>",
+        "unk_token": "<unk>",
+        "pad_token": "<pad>",
+    },
 }
+CLASSES_WITH_BOS = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer")
 
 
 class Token(Struct):
@@ -39,6 +47,8 @@ class _NamedTemplate(Struct):
 class _Fields(Struct):
     tokenizer_class: str | None = None
     add_prefix_space: bool | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
     legacy: bool | None = None
     split_special_tokens: bool = False
     added_tokens_decoder: dict[str, Token] | None = None
@@ -48,21 +58,16 @@ class _Fields(Struct):
 
 
 class TokenizerConfig:
-    def __init__(self, folder: Path, byte_level: bool):
-        path = folder / "tokenizer_config.json"
-        settings = read_json(path, optional=True)
-        older_layout = "added_tokens_decoder" not in settings
-        if older_layout:
-            settings |= read_json(folder / "special_tokens_map.json", optional=True)
+    def __init__(self, settings: dict[str, Any], path: Path, added_ids: dict[str, int] | None = None):
         fields = checked(settings, _Fields, path)
-
         self.tokenizer_class = (fields.tokenizer_class or "").removesuffix("Fast")
-        if self.tokenizer_class == "LlamaTokenizer" and byte_level:  # mislabelled, as DeepSeek's are
-            self.tokenizer_class = ""
+        usually_has_bos = self.tokenizer_class in CLASSES_WITH_BOS
+        self.add_bos_token = usually_has_bos if fields.add_bos_token is None else fields.add_bos_token
+        self.add_eos_token = bool(fields.add_eos_token)
         self.add_prefix_space = fields.add_prefix_space
         self.legacy = bool(fields.legacy)
         self.split_special_tokens = fields.split_special_tokens
-        self.chat_template = _default_template(folder, fields)
+        self.chat_template = _default_template(fields)
 
         extra = fields.extra_special_tokens or fields.additional_special_tokens or []
         named = _named_tokens(SPECIAL_TOKENS_OF_CLASS.get(self.tokenizer_class, {}) | settings, path)
@@ -70,11 +75,23 @@ class TokenizerConfig:
             named, extra = named | extra, []
         self.named_tokens = {name: _token(token).content for name, token in named.items()}
         self.special_tokens = [_token(token) for token in (*named.values(), *extra)]
-        self.added_tokens = self._older_added_tokens(folder) if older_layout else _by_id(fields, path)
+        self.added_tokens = self._older_added_tokens(added_ids) if added_ids else _by_id(fields, path)
 
-    def _older_added_tokens(self, folder: Path) -> list[Token]:
-        path = folder / "added_tokens.json"
-        ids = checked(read_json(path, optional=True), dict[str, int], path)
+    @classmethod
+    def read(cls, folder: Path, *, default_class: str, byte_level: bool) -> Self:
+        path, added_path = folder / "tokenizer_config.json", folder / "added_tokens.json"
+        settings, added_ids = read_json(path, optional=True), None
+        if "added_tokens_decoder" not in settings:  # the older layout
+            settings |= read_json(folder / "special_tokens_map.json", optional=True)
+            added_ids = checked(read_json(added_path, optional=True), dict[str, int], added_path)
+        settings["tokenizer_class"] = settings.get("tokenizer_class") or default_class
+        if byte_level and str(settings["tokenizer_class"]).startswith("LlamaTokenizer"):
+            settings["tokenizer_class"] = ""  # mislabelled, as DeepSeek's are
+        if (template := folder / "chat_template.jinja").exists():
+            settings["chat_template"] = read_text(template)
+        return cls(settings, path, added_ids)
+
+    def _older_added_tokens(self, ids: dict[str, int]) -> list[Token]:
         special = {token.content for token in self.special_tokens}
         return [
             Token(content, normalized=content not in special, special=content in special)
@@ -100,10 +117,7 @@ def _token(token: str | Token) -> Token:
     return Token(token) if isinstance(token, str) else token
 
 
-def _default_template(folder: Path, fields: _Fields) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        with reading(path):
-            return path.read_text(encoding="utf-8")
+def _default_template(fields: _Fields) -> str | None:
     templates = fields.chat_template
     if isinstance(templates, list):
         templates = {entry.name: entry.template for entry in templates}

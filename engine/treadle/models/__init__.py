@@ -76,13 +76,6 @@ def _design(checkpoint: Checkpoint) -> Design:
         raise CheckpointError(
             f"{checkpoint.name}: model_type {model_type!r} is not supported; supported: {', '.join(FAMILIES)}"
         )
-    if quantisation := checkpoint.config.get("quantization_config"):
-        method = (
-            quantisation.get("quant_method", "unnamed") if isinstance(quantisation, dict) else quantisation
-        )
-        raise CheckpointError(
-            f"{checkpoint.name} is quantised ({method}); only bf16, f16 and f32 checkpoints are supported"
-        )
     design = FAMILIES[model_type](checkpoint)
     check(checkpoint, design)
     return design

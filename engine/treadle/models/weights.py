@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypedDict
 
-import numpy as np
 from msgspec.structs import replace
 
 from treadle.checkpoint import Tensors
@@ -77,7 +76,7 @@ class Weights:
     def take_tied(self, first: str, second: str, *shape: int) -> tuple[str, str]:
         """As in transformers, either tensor stands for both, unless both are stored and they differ."""
         stored = [self.take(name, *shape) for name in (first, second) if name in self._tensors.shapes]
-        if len(stored) == 2 and not np.array_equal(self._tensors.read(first), self._tensors.read(second)):
+        if len(stored) == 2 and not self._tensors.equal(first, second):
             return first, second
         shared = stored[0] if stored else self.take(first, *shape)
         self._tensors.aliases[second] = shared
@@ -103,7 +102,7 @@ class Weights:
         self._unused = {name for name in self._unused if not re.search(pattern, name)}
 
     def refuse_unused(self) -> None:
-        if names := sorted(self._unused):
+        if names := sorted(name for name in self._unused if not self._tensors.is_dispensable(name)):
             more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
             raise CheckpointError(
                 f"{self._model}: config.json gives no use for tensor {', '.join(names[:NAMES_SHOWN])}{more}"

@@ -23,8 +23,11 @@ class Prompts:
         if request.prompt is not None and request.raw:
             return request.prompt, self._encode_raw(request.prompt, request)
         if self._tokenizer.template is None:
-            raise RequestError("the model has no chat template, so give a `prompt` instead of `messages`")
-        text = self._tokenizer.template.render(_conversation(request))
+            raise RequestError(
+                "the model has no chat template, so give a `prompt` instead of `messages`, "
+                "or name a template with --chat-template"
+            )
+        text = self._tokenizer.template.render(_conversation(request), request.chat_template_kwargs)
         return text, self._encode(text, request, add_special_tokens=False)  # the template writes its own
 
     def negative(self, request: Request, token_ids: list[int]) -> list[int]:

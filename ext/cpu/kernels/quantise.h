@@ -118,7 +118,7 @@ INLINE float norm_factor(const float* source, const Prologue& prologue) {
 
 void quantise_row(const float* source, const Prologue& prologue, const Matrix& matrix,
                   const Activations& into, int row, int first, int end, float* values) {
-    const int width = prologue.width;
+    const int width = prologue.width + prologue.repeats;
     const float* weights = prologue.norm_weight;
     // The norm's divisor goes into the scales, so that nothing waits for it.
     const float unit = norm_factor(source, prologue);

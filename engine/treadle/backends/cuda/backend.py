@@ -49,7 +49,7 @@ class CudaBackend:
         weakref.finalize(self, _give_back, vars(self)).atexit = False
         self._program, self._tensors = program, tensors
         shapes, processor = (
-            Shape.of_each(program, options.weights),
+            Shape.of_each(program, tensors, options.weights),
             _cpu.Processor(host.instruction_set(), threads),
         )
         placed = place(program, tensors, options, pages)

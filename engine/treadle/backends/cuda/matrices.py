@@ -1,5 +1,6 @@
 """Weights in the form that the GPU's kernels take. See ext/cuda/kernels/tile.h."""
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from treadle._cuda import CHUNK, PANEL
 from treadle.backends.cuda.card import Card
 from treadle.backends.packing import Format, Quantised, quantise, round_up
 from treadle.backends.program import Linear, Program
-from treadle.backends.weights import choose_formats, not_finite
+from treadle.backends.weights import carried_parts, choose_formats, not_finite
 from treadle.checkpoint import Tensors
 from treadle.options import WeightFormat
 
@@ -27,13 +28,19 @@ class Shape(Struct, frozen=True):
     bits: int
     outputs: int
     inputs: int
+    carried: Format | None = None  # where the checkpoint's own codes are kept
 
     @classmethod
-    def of_each(cls, program: Program, weights: WeightFormat) -> dict[Linear, Self]:
+    def of_each(cls, program: Program, tensors: Tensors, weights: WeightFormat) -> dict[Linear, Self]:
         widths = {name: round_up(width, CHUNK) for name, width in program.buffers.items()}
         return {
-            op: cls(form.bits, widths[op.target] * (1 + op.gated), widths[op.source])
-            for op, form in choose_formats(program, weights).items()
+            op: cls(
+                form.bits,
+                widths[op.target] * (1 + op.gated),
+                widths[op.source],
+                form if form.carried else None,
+            )
+            for op, form in choose_formats(program, tensors, weights, _runs).items()
         }
 
     @property
@@ -43,6 +50,10 @@ class Shape(Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         return self.outputs * self.output_bytes
+
+
+def _runs(form: Format) -> bool:
+    return form.group % CHUNK == 0 and form.permutation is None
 
 
 def stacked(parts: list[NDArray[Any]], *, gated: bool) -> NDArray[Any]:
@@ -65,12 +76,18 @@ def padded(tensor: Tensor, *shape: int) -> Tensor:
 
 def load_matrix(op: Linear, shape: Shape, tensors: Tensors, card: Card, processor: _cpu.Processor) -> Tensor:
     """[outputs, inputs] of bfloat16, or else [outputs, bytes], where a panel's rows hold its tiles."""
-    weights = stacked([tensors.read(name) for name in op.weights], gated=op.gated)
     plain = shape.bits == 16
     width, dtype = (shape.inputs, torch.bfloat16) if plain else (shape.output_bytes, torch.uint8)
     matrix = card.empty((shape.outputs, width), dtype).zero_()
     form = Format(bits=shape.bits, group=CHUNK, has_offsets=shape.bits == 4)
     stride = round_up(WEIGHTS_AT_ONCE // shape.inputs + 1, CHUNK)
+    join = partial(stacked, gated=op.gated)
+    if shape.carried:
+        for first, quantised in carried_parts(op, tensors, shape.carried, join, stride):
+            part = pack(quantised, card.device)
+            matrix[first : first + len(part), : part.shape[1]] = part
+        return matrix
+    weights = join([tensors.read(name) for name in op.weights])
     for first in range(0, len(weights), stride):
         some = weights[first : first + stride]
         if plain:

@@ -35,9 +35,9 @@ class Sizes:
         attention, rows = program.attention, step_rows(options)
         if attention.head_width > _cuda.MAX_HEAD_WIDTH:
             raise CheckpointError(f"heads of width {attention.head_width} exceed {_cuda.MAX_HEAD_WIDTH}")
-        shapes, cache = Shape.of_each(program, weights), cache_shape(attention, options.cache_format)
+        shapes, cache = Shape.of_each(program, tensors, weights), cache_shape(attention, options.cache_format)
         by_op = [
-            tensors.nbytes(op.table)
+            tensors.nbytes_when_read(op.table)
             if isinstance(op, Embed)
             else sum(shapes[each].nbytes for each in linears_of(op))
             for op in program.ops

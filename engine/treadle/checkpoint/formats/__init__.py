@@ -1,0 +1,1 @@
+"""The files that weights come in. Each reader gives `Stored` tensors."""
