@@ -120,7 +120,8 @@ class Engine:
         released = self.clock.now() if released is None else released
         with self._lock:
             first = number or self._submitted + 1
-            for job, sample in enumerate(request.samples(), first):
+            samples: Ids[Request | Unreadable] = request.samples()
+            for job, sample in enumerate(samples, first):
                 self._generator.events.append(self._queue(job, sample, released))
                 self._submitted = max(self._submitted, job)
             return first

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -13,6 +13,7 @@ from treadle.commands import Command
 from treadle.errors import TreadleError
 from treadle.events import Event, Failed, Loading
 from treadle.options import Options
+from treadle.outbox import Outbox
 from treadle.request import Request, Unreadable
 
 if TYPE_CHECKING:
@@ -48,8 +49,7 @@ class Worker:
         self._clock = Clock()
         self._closing = False
         self._native = False  # whether the thread has reached native code
-        self._news = threading.Condition()
-        self._events: list[Event] = []
+        self._outbox = Outbox()
         self._last_words: list[Event] = []  # published together with `Failed`
         self._thread = threading.Thread(target=self._run, args=(model, options), name="engine", daemon=True)
         self._thread.start()
@@ -85,10 +85,7 @@ class Worker:
             self._commands.notify()
 
     def poll(self, timeout: float = 0.0) -> list[Event]:
-        with self._news:
-            self._news.wait_for(lambda: self._events, timeout)
-            events, self._events = self._events, []
-        return events
+        return self._outbox.poll(timeout)
 
     def close(self) -> None:
         with self._commands:
@@ -111,14 +108,16 @@ class Worker:
 
             settings = msgspec.structs.asdict(options)
             with Engine(model, on_loading=self._report_loading, clock=self._clock, **settings) as engine:
-                self._publish([engine.ready])
+                self._outbox.publish([engine.ready])
                 self._serve(engine, Stepper(engine))
         except _ClosedError:
             pass
         except TreadleError as error:
-            self._publish([*self._last_words, Failed(str(error), bad_input=True)])
+            self._outbox.publish([*self._last_words, Failed(str(error), bad_input=True)])
         except BaseException as error:  # a panic in the tokenizer is no Exception
-            self._publish([*self._last_words, Failed(f"{type(error).__name__}: {error}", bad_input=False)])
+            self._outbox.publish(
+                [*self._last_words, Failed(f"{type(error).__name__}: {error}", bad_input=False)]
+            )
 
     def _serve(self, engine: "Engine", stepper: "Stepper") -> None:
         while self._obey(engine, stepper):
@@ -127,7 +126,7 @@ class Worker:
             except BaseException:
                 self._last_words = engine.step()  # a failed step leaves an error result for every job
                 raise
-            self._publish(events)
+            self._outbox.publish(events)
 
     def _obey(self, engine: "Engine", stepper: "Stepper") -> bool:
         """Sleeps until there is work, and hands commands to the engine. False once closed."""
@@ -147,16 +146,11 @@ class Worker:
         for order in orders:
             order(engine)
         for command in commands:
-            self._publish(stepper.obey(command))
+            self._outbox.publish(stepper.obey(command))
         return not self._closing
 
     def _report_loading(self, progress: Loading) -> None:
         self._native = progress.stage == "load"
         if self._closing:
             raise _ClosedError
-        self._publish([progress])
-
-    def _publish(self, events: Iterable[Event]) -> None:
-        with self._news:
-            self._events += events
-            self._news.notify_all()
+        self._outbox.publish([progress])

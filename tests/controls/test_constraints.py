@@ -106,6 +106,25 @@ def test_whitespace_cannot_run_away(tiny):
     assert re.fullmatch(r"\[(true|false), (true|false)\]", result.text)
 
 
+def test_a_huge_grammar_runs_or_is_refused_and_the_engine_lives(tiny):
+    def chain(rules):
+        return "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(rules)) + f'r{rules}: "x"'
+
+    references = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(5000)} | {"d5000": {}}
+    schema = {"$defs": references, "$ref": "#/$defs/d0"}
+    long, too_long, *others = run(
+        tiny,
+        [
+            ask(grammar=chain(30_000)),
+            ask(grammar=chain(50_000)),
+            ask(json_schema=schema),
+            ask(regex="(" * 9000),
+        ],
+    )
+    assert long.text == "x" and "the most is 500,000" in too_long.error
+    assert all(result.text or "compile" in result.error for result in others)
+
+
 def test_a_finished_grammar_beats_the_minimum_length(tiny):
     [result] = run(tiny, [ask(choices=["yes"], min_new_tokens=50)])
     assert (result.text, result.finish_reason) == ("yes", "grammar")

@@ -1,7 +1,9 @@
 """Constraints on an answer, as llguidance grammars."""
 
 import json
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
     from llguidance._lib import JsonCompileOptions
 
 GRAMMARS_KEPT = 256
+# llguidance follows a chain of rules by recursion, and a few thousand would overflow the usual stack.
+LONGEST_SOURCE = 500_000
+STACK_BYTES = 1 << 30
 # Fixed whitespace cannot run away, and lets the grammar force a key with its punctuation.
 JSON_LAYOUT: "JsonCompileOptions" = {
     "whitespace_flexible": False,
@@ -26,12 +31,13 @@ JSON_LAYOUT: "JsonCompileOptions" = {
     "lenient": False,
     "coerce_one_of": False,
 }
+_STACK_SIZE = threading.Lock()  # the setting belongs to the whole process
 
 
 class Compiler:
     def __init__(self, vocabulary: Vocabulary):
         self._vocabulary = vocabulary
-        self._compiled = lru_cache(GRAMMARS_KEPT)(self._compile)
+        self._compiled = lru_cache(GRAMMARS_KEPT)(self._compile_on_a_deep_stack)
 
     def compile(self, request: Request) -> "LLMatcher | None":
         """A matcher at its start, shared by all requests with this constraint."""
@@ -47,6 +53,18 @@ class Compiler:
             starts = _alternatives(listed(request.forced_prefix))
             return self._compiled("forced_prefix", f"start: TEXT\nTEXT: ({starts}) /(?s:.*)/")
         return None
+
+    def _compile_on_a_deep_stack(self, field: str, source: str) -> "LLMatcher":
+        if len(source) > LONGEST_SOURCE:
+            raise RequestError(f"`{field}` has {len(source):,} characters; the most is {LONGEST_SOURCE:,}")
+        with ThreadPoolExecutor(1) as thread:
+            with _STACK_SIZE:
+                usual = threading.stack_size(STACK_BYTES)
+                try:
+                    matcher = thread.submit(self._compile, field, source)
+                finally:
+                    threading.stack_size(usual)
+            return matcher.result()
 
     def _compile(self, field: str, source: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits, regex_to_lark

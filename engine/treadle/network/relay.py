@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from treadle.errors import TreadleError
 from treadle.events import Event, Failed, Source
+from treadle.outbox import Outbox
 from treadle.request import Request, Unreadable
 
 # Joining a cluster that does not answer cannot be interrupted.
@@ -32,8 +33,7 @@ class Relay(Source):
     """
 
     def __init__(self) -> None:
-        self._news = threading.Condition()
-        self._events: list[Event] = []
+        self._outbox = Outbox()
         self._numbering = threading.Lock()
         self._submitted = 0
         self._occurrences: Counter[tuple[bytes, int]] = Counter()
@@ -65,10 +65,7 @@ class Relay(Source):
         self._post(self._clear_cache)
 
     def poll(self, timeout: float = 0.0) -> list[Event]:
-        with self._news:
-            self._news.wait_for(lambda: self._events, timeout)
-            events, self._events = self._events, []
-        return events
+        return self._outbox.poll(timeout)
 
     def close(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
@@ -93,9 +90,7 @@ class Relay(Source):
         pass
 
     def _publish(self, *events: Event) -> None:
-        with self._news:
-            self._events += events
-            self._news.notify_all()
+        self._outbox.publish(events)
 
     def _identified(self, request: Request | Unreadable) -> Request | Unreadable:
         request = replace(request, number=request.number or self._submitted)

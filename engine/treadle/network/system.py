@@ -13,7 +13,9 @@ OPEN_FILES = 10240  # the most that macOS allows by default
 
 def require(extra: str, feature: str, *modules: str) -> None:
     if missing := [module for module in modules if not find_spec(module)]:
-        raise OptionError(f"{feature} needs {', '.join(missing)}: pip install 'treadle[{extra}]'")
+        raise OptionError(
+            f"{feature} needs {', '.join(missing)}: pip install '.[{extra}]' in Treadle's clone"
+        )
 
 
 def is_loopback(host: str) -> bool:

@@ -18,18 +18,14 @@ POLL_S = 0.1
 # Longer than clients keep an idle connection, so that none sends a call on one that is being closed.
 KEEP_ALIVE_S = 120
 BACKLOG = 4096
-# llguidance follows a chain of rules by recursion, and a few thousand overflow the usual stack, which ends
-# the process. This is room for any within `MAX_CONTROL_BYTES`. Only the part that is used takes memory.
-STACK_BYTES = 256 << 20
 
 
 class Server:
-    """Make it before the source: it takes its port before any model is loaded, and sizes threads' stacks."""
+    """Make it before the source, so that it takes its port before any model is loaded."""
 
     def __init__(self, settings: Settings):
         self._settings = settings
         self._socket = _listen(settings)
-        threading.stack_size(STACK_BYTES)
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._closing = threading.Event()

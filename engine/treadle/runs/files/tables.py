@@ -123,7 +123,7 @@ def parquet_rows(data: bytes, name: str, max_bytes: int) -> Iterator[Row]:
         import pyarrow  # type: ignore[import-untyped]
         from pyarrow import parquet
     except ImportError:
-        raise PromptFileError(f"{name}: Parquet needs an extra: pip install 'treadle[parquet]'") from None
+        raise PromptFileError(f"{name}: Parquet needs pyarrow: pip install pyarrow") from None
     numbers, size = itertools.count(1), 0
     try:
         for batch in parquet.ParquetFile(pyarrow.BufferReader(data)).iter_batches(PARQUET_BATCH_ROWS):
