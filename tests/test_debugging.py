@@ -150,13 +150,18 @@ def test_an_inspection_says_how_each_token_came(engine):
 
 def test_drafts_held_text_and_rewinds_are_told(engine):
     sampling = replace(LETTERS, temperature=50, top_p=1)
-    job = engine.submit(replace(REQUESTS[0], banned_strings="aba", stop="cccccc", sampling=sampling))
+    request = replace(REQUESTS[0], banned_strings="aba", stop="cccccc", sampling=sampling)
+    engine.configure(drafts=False)  # an accepted draft can pass over any one state of the held text
+    engine.submit(request)
+    held = {event.held for event in drain(engine) if isinstance(event, Generated)}
+    engine.configure(drafts=True)
+    job = engine.submit(request)
     events = drain(engine)
     [result] = results_of(events)
     drafts = [event for event in events if isinstance(event, Drafted)]
     assert sum(len(draft.pieces) for draft in drafts) == result.draft_tokens > 0
     assert sum(draft.accepted for draft in drafts) == result.accepted_draft_tokens
-    assert {"a", "ab", "c"} <= {event.held for event in events if isinstance(event, Generated)}
+    assert {"a", "ab", "c"} <= held
     rewinds = [event for event in events if isinstance(event, Rewound)]
     assert rewinds and {(each.job, each.text) for each in rewinds} == {(job, "aba")}
     inspection = engine.inspect(result)
@@ -168,3 +173,10 @@ def test_drafts_held_text_and_rewinds_are_told(engine):
         "banned_strings",
         "top_p",
     }
+
+
+def test_a_character_that_spans_tokens_is_shown_whole(engine):
+    forced = engine.encode("À 世界 🧵", add_special_tokens=False)
+    [result] = run(engine, [Request(prompt="Hi", forced_tokens=forced, max_new_tokens=len(forced) + 1)])
+    texts = [each.text for each in engine.inspect(result).tokens[: len(forced)]]
+    assert "".join(texts) == "À 世界 🧵" and "" in texts

@@ -56,6 +56,9 @@ class Clients:
     def __init__(self):
         self.events = [Ready(ENGINE, 2, 2048, 64, 10, 4, 0.0)]
 
+    def debug(self, command):
+        raise AssertionError("nothing here halts the engine")
+
     def poll(self):
         events, self.events = self.events, []
         return events

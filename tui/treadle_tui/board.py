@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from treadle.events import (
+    Continued,
     Event,
     Failed,
     Finished,
     Generated,
+    Halted,
     Loading,
     Placed,
     Prefilled,
@@ -20,6 +22,7 @@ from treadle.events import (
 )
 from treadle.request import Request, Unreadable
 from treadle.runs.report import ratio
+from treadle.runs.steering import EngineClock
 from treadle_tui.job import Job
 from treadle_tui.pace import Pace, expected_tokens, recent
 from treadle_tui.ranks import ByJob, Ranks
@@ -35,12 +38,13 @@ class Board(ABC):
         self, model: str, clock: Callable[[], float], total: int, stage_of: ByJob[str], ranks: Ranks
     ):
         self.model = model
-        self.clock = clock
+        self.clock = EngineClock(clock)
         self.total = total
         self.stage_of = stage_of
         self.stages = Counter(waiting=total)
         self.ranks = ranks
         self.on_move: Callable[[int], None] = lambda _: None  # takes a job whose stage has changed
+        self.on_growth: Callable[[range], None] = lambda _: None  # takes the jobs that were added
         self.loading: Loading | None = None
         self.ready: Ready | None = None
         self.failure: Failed | None = None
@@ -61,6 +65,7 @@ class Board(ABC):
         self.longest_output = 0
         self._live: dict[int, Job] = {}
         self._last_finish = 0.0
+        self._idle_s = 0.0  # between the last job's end and the adding of another
         self._early_stops = 0
         # The jobs that the engine has accepted and not finished, and the most work that they can need.
         self._accepted = 0
@@ -91,6 +96,10 @@ class Board(ABC):
     def _remember(self, job: Job) -> Job:
         """Takes a job that has finished."""
 
+    def added(self, number: int) -> str | None:
+        """How a job joined the run, if it was not there from the start."""
+        return None
+
     def fold(self, events: Iterable[Event]) -> list[Job]:
         """Returns the jobs that finished."""
         finished = []
@@ -112,6 +121,8 @@ class Board(ABC):
                 case Finished():
                     finished.append(self._hold(event.job))
                     self._finished(finished[-1], event)
+                case Halted() | Continued():
+                    self.clock.follow(event)
                 case Loading():
                     self.loading = event
                 case Ready():
@@ -166,7 +177,7 @@ class Board(ABC):
         """Seconds since the model was ready. The clock stops with the last job."""
         if not self.ready:
             return 0.0
-        return max(0.0, (self._last_finish if self.over else now) - self.ready.time)
+        return max(0.0, (self._last_finish if self.over else now) - self.ready.time - self._idle_s)
 
     def seconds_left(self) -> float | None:
         seen = self._ever_accepted
@@ -239,6 +250,7 @@ class Board(ABC):
                 self.pace.first_tokens.add(event.time - (job.queued_at or event.time))
         job.reason = ""
         job.text += event.text
+        job.held = event.held
         job.last_token_at = event.time
         self._set_counts(job, event.new_tokens, event.draft_tokens, event.accepted_draft_tokens)
 

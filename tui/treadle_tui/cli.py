@@ -8,19 +8,22 @@ from typing import Annotated, Any
 
 import typer
 
+from treadle.commands import BREAKPOINT_FORMS
 from treadle.errors import OptionError, TreadleError
 from treadle.network.server.settings import Settings
 from treadle.network.system import KEY_VARIABLE, checked_key, require
-from treadle.options import DEFAULT_MODEL
+from treadle.options import DEFAULT_MODEL, BackendName, CacheFormat, Device, WeightFormat
 from treadle.runs.export import ExportFormat
 from treadle.runs.files.prompts import PromptSet, Reading
+from treadle.runs.report import Questions
 from treadle.runs.schedule import Load
 from treadle.runs.synthetic import DEFAULT_COUNT, synthetic_entries
 from treadle_tui import run_flags, sources, terminal
-from treadle_tui.flags import engine_options, job_defaults, single_job, with_field_flags
-from treadle_tui.launch import Mode, Outputs, launch
+from treadle_tui.flags import ENGINE_FLAGS, engine_options, job_defaults, single_job, with_field_flags
+from treadle_tui.launch import Outputs, launch
 from treadle_tui.plan import Plan, check_paths, read_prompt_sets
 from treadle_tui.session import ExitStatus
+from treadle_tui.watching import Mode, Watching
 
 app = typer.Typer(
     help="Run many generation jobs at once on a local language model, and watch each one live.\n\n"
@@ -34,18 +37,30 @@ USUAL = Settings(model=DEFAULT_MODEL)
 ModelFlag = Annotated[
     str | None, typer.Option("--model", "-m", help="A hub name or a folder.", show_default=DEFAULT_MODEL)
 ]
-UiFlag = Annotated[Mode, typer.Option(help="With no terminal, dashboard becomes lines.")]
+UiFlag = Annotated[
+    Mode,
+    typer.Option(help="step is the debugger. With no terminal it prints JSON, and dashboard becomes lines."),
+]
+BreakFlag = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--break", metavar="WHEN", help=f"Halt the engine at {BREAKPOINT_FORMS}; JOB: before it names a job."
+    ),
+]
 
 
+@app.command("debug", help="Like run, but halted before the first step.")
 @app.command()
 @with_field_flags
 def run(
+    context: typer.Context,
     files: Annotated[
         list[str] | None,
         typer.Argument(metavar="FILE", help="Text, JSON, JSONL, CSV, TSV or Parquet; - is stdin."),
     ] = None,
     model: ModelFlag = None,
     ui: UiFlag = "dashboard",
+    breaks: BreakFlag = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -85,6 +100,9 @@ def run(
     files, options, defaults, job = files or [], engine_options(flags), job_defaults(flags), single_job(flags)
     questions = run_flags.questions(goodput, metric_percentiles, by)
     destination = sources.destination(url, replicas, ray_address, options)
+    halted = context.info_name == "debug"
+    if (halted or breaks or ui == "step") and (url or replicas):
+        raise OptionError("the debugger needs the engine in this process, so it takes no --url or --replicas")
     if dry_run and url:
         raise OptionError(
             "--dry-run shows prompts as Treadle's own engine would see them, so it takes no --url"
@@ -117,7 +135,59 @@ def run(
 
         raise typer.Exit(print_prompts(plan))
     check_paths(files, "a prompt file", {"--output": output, "--report": report_file, "--html": html})
-    raise typer.Exit(launch(plan, Outputs(output, report_file, html, questions, overwrite, retry_errors), ui))
+    outputs = Outputs(output, report_file, html, questions, overwrite, retry_errors)
+    raise typer.Exit(launch(plan, outputs, Watching.chosen(ui, breaks, halted=halted)))
+
+
+@app.command()
+@partial(with_field_flags, single_job=False)
+def chat(
+    model: ModelFlag = None,
+    breaks: BreakFlag = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Add each result to this file. By default, in the data folder."),
+    ] = None,
+    overwrite: run_flags.Overwrite = False,
+    url: sources.Url = None,
+    **flags: Any,
+) -> None:
+    """Type prompts, and watch each as a row. The flags of jobs are the settings to begin with."""
+    options = engine_options(flags)
+    destination = sources.destination(url, None, None, options)
+    if breaks and url:
+        raise OptionError("the debugger needs the engine in this process, so it takes no --url")
+    plan = Plan(destination.model(model), options, [], job_defaults(flags), Load(), destination)
+    outputs = Outputs(output, None, None, Questions(), overwrite, retry_errors=False)
+    raise typer.Exit(launch(plan, outputs, Watching.chosen("dashboard", breaks, chatting=True)))
+
+
+@app.command()
+def replay(
+    results: Annotated[Path, typer.Argument(help="A results file.")],
+    id: Annotated[str, typer.Argument(help="The job's id.")],
+    choice: Annotated[int | None, typer.Option(help="Which of its samples, from 0.")] = None,
+    occurrence: Annotated[int | None, typer.Option(help="Which of its repeats, from 0.")] = None,
+    level: Annotated[int | None, typer.Option(help="Which level of a sweep, from 0.")] = None,
+    ui: UiFlag = "print",
+    breaks: BreakFlag = None,
+    model: Annotated[str | None, typer.Option("--model", "-m", help="In place of the recorded one.")] = None,
+    weights: Annotated[WeightFormat | None, typer.Option(help="Likewise.")] = None,
+    kv: Annotated[CacheFormat | None, typer.Option(help="Likewise.")] = None,
+    device: Annotated[Device | None, typer.Option(help="Likewise.")] = None,
+    backend: Annotated[BackendName | None, typer.Option(help="Likewise.")] = None,
+    threads: Annotated[int | None, typer.Option(help=ENGINE_FLAGS["threads"])] = None,
+    cache_tokens: Annotated[int | None, typer.Option(help=ENGINE_FLAGS["cache_tokens"])] = None,
+    draft: Annotated[str | None, typer.Option(help=ENGINE_FLAGS["draft"])] = None,
+) -> None:
+    """Run one recorded job again, alone. The exit status is 1 if its tokens differ from the record."""
+    from treadle_tui import replay
+
+    record = replay.find(results, id, {"choice": choice, "occurrence": occurrence, "level": level})
+    overrides: dict[str, object] = {"weights": weights, "kv": kv, "device": device, "backend": backend}
+    overrides |= {"threads": threads, "cache_tokens": cache_tokens, "draft": draft}
+    watching = Watching.chosen("dashboard" if breaks and ui == "print" else ui, breaks)
+    raise typer.Exit(replay.replay(record, model, overrides, watching))
 
 
 @app.command()
@@ -125,6 +195,7 @@ def run(
 def serve(
     model: ModelFlag = None,
     ui: UiFlag = "dashboard",
+    breaks: BreakFlag = None,
     host: Annotated[str, typer.Option(help="Any address but loopback needs a key.")] = USUAL.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = USUAL.port,
     api_key: Annotated[
@@ -161,7 +232,7 @@ def serve(
         defaults=job_defaults(flags),
     )
     check_paths([], "", {"--output": output, "--report": report_file})
-    raise typer.Exit(serve.launch(settings, output, report_file, overwrite, ui))
+    raise typer.Exit(serve.launch(settings, output, report_file, overwrite, Watching.chosen(ui, breaks)))
 
 
 @app.command()

@@ -39,6 +39,7 @@ class Job(Struct, gc=False):
     accepted_draft_tokens: int = 0
     preemptions: int = 0
     text: str = ""
+    held: str = ""  # text that waits, for a stop string or a ban, say
     replica: int | None = None
     remote: bool = False  # on a server, which tells its counts late or never
     queued_at: float | None = None
@@ -88,11 +89,12 @@ class Job(Struct, gc=False):
 
     @property
     def tokens_per_s(self) -> float | None:
-        if self.new_tokens < 2:
+        forced = len(self.request.forced_tokens) if isinstance(self.request, Request) else 0
+        if (later := self.new_tokens - forced - 1) < 1:  # forced tokens come together with the first
             return None
         if self.result:
-            return ratio(self.new_tokens - 1, self.result.decode_s)
-        return ratio(self.new_tokens - 1, self.last_token_at - (self.first_token_at or 0.0))
+            return ratio(later, self.result.decode_s)
+        return ratio(later, self.last_token_at - (self.first_token_at or 0.0))
 
     @property
     def draft_efficiency(self) -> float | None:

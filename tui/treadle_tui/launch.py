@@ -1,14 +1,11 @@
 """Carries out a plan: claims its files, starts the engine, shows the run and winds it up."""
 
-import gc
 import itertools
 import sys
-from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from treadle.errors import OptionError
 from treadle.runs import home
@@ -23,12 +20,8 @@ from treadle_tui.plan import Plan, extra_columns_note
 from treadle_tui.session import ExitStatus, Session
 from treadle_tui.terminal import Interruption
 from treadle_tui.text import counted, visible
+from treadle_tui.watching import Mode, Watching
 
-Mode = Literal["dashboard", "lines", "print", "quiet"]
-View = Callable[[Session, Interruption], None]
-
-# After each step the engine waits up to this long for the GIL, if the screen is being drawn.
-SWITCH_INTERVAL_S = 0.0002
 ERRORS_LISTED = 10
 
 
@@ -44,22 +37,21 @@ class Outputs:
     retry_errors: bool
 
 
-def launch(plan: Plan, outputs: Outputs, mode: Mode) -> ExitStatus:
-    if mode == "dashboard" and not terminal.claim_for_dashboard():
-        mode = "lines"
+def launch(plan: Plan, outputs: Outputs, watching: Watching) -> ExitStatus:
+    mode = watching.mode
     for column in outputs.questions.by:
         if all(look_up(entry.request.meta, column) is None for entry in plan.entries):
             columns = extra_columns_note(plan.prompt_sets) or "there are no extra columns"
             raise OptionError(f"--by: no prompt has `{column}`; {columns}")
     settings = run_settings(plan.options, plan.defaults, plan.load)
     with ExitStack() as stack:
-        file = stack.enter_context(_results_file(plan, outputs, settings))
+        file = stack.enter_context(_results_file(plan, outputs, settings, watching.chatting))
         ledger = Ledger(file, plan.tickets, plan.load, settings, outputs.retry_errors)
         report, html = (
             stack.enter_context(OutputFile(path, outputs.overwrite, ledger.run_id)) if path else None
             for path in (outputs.report, outputs.html)
         )
-        if mode != "quiet":
+        if mode != "quiet" and not watching.chatting:
             plan.announce()
             _announce_resume(ledger)
         if not outputs.results:
@@ -67,12 +59,13 @@ def launch(plan: Plan, outputs: Outputs, mode: Mode) -> ExitStatus:
         interruption = stack.enter_context(Interruption())
         session = None
         try:
-            if ledger.done < len(plan.tickets):
-                show = view(mode, extra_columns_note(plan.prompt_sets))
-                session = _start(plan, ledger)
-                watch(session, show, interruption)
+            if ledger.done < len(plan.tickets) or watching.chatting:
+                show = watching.view(extra_columns_note(plan.prompt_sets))
+                run = Run(plan.destination.source(plan.model, plan.options), ledger)
+                session = Session(run, plan.model or plan.destination.url or "", plan.defaults)
+                watching.watch(session, plan.options, show, interruption)
         finally:
-            if not outputs.results and ledger.done == len(plan.tickets):
+            if not outputs.results and not _left_to_resume(ledger):
                 home.mark_finished(file)
             if session and mode == "dashboard":
                 _list_errors(session.board)
@@ -90,13 +83,15 @@ def launch(plan: Plan, outputs: Outputs, mode: Mode) -> ExitStatus:
 
 
 def _results_file(
-    plan: Plan, outputs: Outputs, settings: dict[str, Any]
+    plan: Plan, outputs: Outputs, settings: dict[str, Any], afresh: bool
 ) -> AbstractContextManager[ResultsFile]:
     if outputs.results:
         return ResultsFile(outputs.results, outputs.overwrite)
     command = home.fingerprint(plan.model + (plan.destination.url or ""), settings, plan.tickets)
-    name = plan.prompt_sets[0].name
-    return home.file_at_home(name, command, afresh=outputs.overwrite, finished_too=outputs.retry_errors)
+    name = plan.prompt_sets[0].name if plan.prompt_sets else "chat"
+    return home.file_at_home(
+        name, command, afresh=afresh or outputs.overwrite, finished_too=outputs.retry_errors
+    )
 
 
 def _announce_resume(ledger: Ledger) -> None:
@@ -113,33 +108,8 @@ def _announce_resume(ledger: Ledger) -> None:
         )
 
 
-def _start(plan: Plan, ledger: Ledger) -> Session:
-    source = plan.destination.source(plan.model, plan.options)
-    session = Session(Run(source, ledger), plan.model or plan.destination.url or "")
-    session.run.start()
-    return session
-
-
-def watch(session: Session, show: View, interruption: Interruption) -> None:
-    sys.setswitchinterval(SWITCH_INTERVAL_S)
-    gc.freeze()  # spares every later collection, on the engine's thread too, a walk over all this
-    try:
-        show(session, interruption)
-    except BrokenPipeError:  # as after `| head`
-        terminal.discard(terminal.STDOUT)
-    finally:
-        session.close()
-
-
-def view(mode: Mode, notice: str = "") -> View:
-    # Each import takes a good part of the second that the first screen has.
-    if mode == "dashboard":
-        from treadle_tui.dashboard.app import show_dashboard
-
-        return partial(show_dashboard, notice=notice)
-    from treadle_tui.plain import PLAIN_VIEWS
-
-    return PLAIN_VIEWS[mode]().show
+def _left_to_resume(ledger: Ledger) -> bool:
+    return any(not (ticket.added or ledger.has(job)) for job, ticket in enumerate(ledger.tickets, 1))
 
 
 def _list_errors(board: Board) -> None:
@@ -169,6 +139,5 @@ def _wind_up(
         }
         terminal.tell("\n".join(f"{name}: {path}" for name, path in written.items()))
         if left:
-            terminal.tell(
-                f"{counted(left, 'job')} not finished.{' The same command resumes.' * file.resumable}"
-            )
+            resumes = file.resumable and _left_to_resume(ledger)
+            terminal.tell(f"{counted(left, 'job')} not finished.{' The same command resumes.' * resumes}")

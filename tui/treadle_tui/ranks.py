@@ -7,6 +7,7 @@ from typing import Protocol, Self, TypeVar
 
 from treadle.events import Result
 from treadle.runs.report import ratio
+from treadle.runs.schedule import MAX_JOBS
 
 Value = TypeVar("Value")
 
@@ -47,7 +48,12 @@ class Ranks:
 
     @classmethod
     def for_run(cls, jobs: int) -> Self:
-        return cls(jobs, {name: array("f", [math.inf]) * (jobs + 1) for name in ORDERS})
+        return cls(MAX_JOBS, {name: array("f", [math.inf]) * (jobs + 1) for name in ORDERS})
+
+    def grow(self, jobs: int) -> None:
+        for column in self.columns.values():
+            assert isinstance(column, array)
+            column.extend([math.inf] * jobs)
 
     def activate(self, number: int, active: bool) -> None:
         self.columns["activity"][number] = self._jobs + number if active else math.inf

@@ -1,7 +1,10 @@
-"""The board of a run, whose jobs are all known from the start."""
+"""The board of a run, which has a ticket for every job."""
+
+from collections.abc import Sequence
 
 from treadle.request import Request, Unreadable
 from treadle.runs.run import Run
+from treadle.runs.schedule import Addition, Entry, Ticket
 from treadle_tui.board import Board
 from treadle_tui.job import Job
 from treadle_tui.ranks import Ranks
@@ -19,18 +22,34 @@ class RunBoard(Board):
 
     def __init__(self, model: str, run: Run):
         total = len(run.tickets)
-        super().__init__(model, run.clock, total, ["waiting"] * (total + 1), Ranks.for_run(total))
+        self._stages = ["waiting"] * (total + 1)
+        super().__init__(model, run.clock, total, self._stages, Ranks.for_run(total))
         self.run = run
-        requests = [ticket.request for ticket in run.tickets]
-        self.longest_id = max(len(request.id or "") for request in requests)
-        self.most_samples = max(request.n if isinstance(request, Request) else 1 for request in requests)
+        self._measure(run.tickets)
         self._remembered: dict[int, Job] = {}
         for number in filter(run.ledger.has, range(1, total + 1)):
             self._resumed(number)
 
+    def add(self, entries: Sequence[Entry], kind: Addition) -> range:
+        numbers = self.run.add(entries, kind)
+        if self.over and self.ready:
+            self._idle_s += self.clock() - max(self._last_finish, self.ready.time)
+        self.total += len(numbers)
+        self.stages["waiting"] += len(numbers)
+        self._stages += ["waiting"] * len(numbers)
+        self.ranks.grow(len(numbers))
+        self._measure(self.run.tickets[-len(numbers) :])
+        self.on_growth(numbers)
+        return numbers
+
+    def added(self, number: int) -> str | None:
+        return self.run.tickets[number - 1].added
+
     def job(self, number: int) -> Job:
         if job := self._live.get(number) or self._remembered.get(number):
             return job
+        if not self.total:  # as a chat begins
+            return Job(number, "", Unreadable(error=""))
         ticket = self.run.tickets[number - 1]
         if self.stage_of[number] == "waiting":
             return Job(number, ticket.id, ticket.request)
@@ -53,6 +72,13 @@ class RunBoard(Board):
     def headline(self) -> str:
         levels, level = self.run.ledger.load.levels, self.run.level
         return f"level {level + 1}/{len(levels)}: {levels[level]}" if len(levels) > 1 else ""
+
+    def _measure(self, tickets: Sequence[Ticket]) -> None:
+        requests = [ticket.request for ticket in tickets]
+        self.longest_id = max([self.longest_id, *(len(request.id or "") for request in requests)])
+        self.most_samples = max(
+            [self.most_samples, *(each.n for each in requests if isinstance(each, Request))]
+        )
 
     def _remember(self, job: Job) -> Job:
         if len(self._remembered) == JOBS_REMEMBERED:

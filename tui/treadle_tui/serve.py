@@ -16,16 +16,15 @@ from treadle.runs.report import Report
 from treadle.runs.results import ResultsFile
 from treadle.worker import Worker
 from treadle_tui import terminal
-from treadle_tui.launch import Mode, view, watch
 from treadle_tui.serve_board import ServeBoard
 from treadle_tui.session import ExitStatus, Session
 from treadle_tui.terminal import Interruption
+from treadle_tui.watching import Watching
 
 
 class ServeSession(Session):
     def __init__(self, traffic: Traffic, model: str, url: str):
-        self.run = traffic
-        self.board = ServeBoard(model, url, traffic.clock)
+        self._follow(traffic, ServeBoard(model, url, traffic.clock))
 
     @property
     def exit_status(self) -> ExitStatus:
@@ -48,10 +47,8 @@ def named_adapters(pairs: Sequence[str]) -> dict[str, str]:
 
 
 def launch(
-    settings: Settings, results: Path | None, report: Path | None, overwrite: bool, mode: Mode
+    settings: Settings, results: Path | None, report: Path | None, overwrite: bool, watching: Watching
 ) -> ExitStatus:
-    if mode == "dashboard" and not terminal.claim_for_dashboard():
-        mode = "lines"
     with ExitStack() as stack:
         server = stack.enter_context(closing(Server(settings)))
         journal = report_file = None
@@ -60,16 +57,15 @@ def launch(
             if report:
                 report_file = stack.enter_context(OutputFile(report, overwrite, journal.run_id))
         terminal.tell(f"serving {settings.served_name} at {server.url}/v1")
-        interruption, show = stack.enter_context(Interruption()), view(mode)
+        interruption, show = stack.enter_context(Interruption()), watching.view()
         traffic = Traffic(server, Worker(settings.model, settings.options), journal)
         session = ServeSession(traffic, settings.served_name, server.url)
-        traffic.start()
-        watch(session, show, interruption)
+        watching.watch(session, settings.options, show, interruption)
         if failure := session.board.failure:
             terminal.complain(failure.message)
         if journal and not journal.file.empty:
             from treadle_tui.report.command import publish
 
-            screen = None if mode == "quiet" else sys.stderr
+            screen = None if watching.mode == "quiet" else sys.stderr
             publish({str(results or server.url): Report(journal.file)}, None, report_file, None, screen)
         return session.exit_status

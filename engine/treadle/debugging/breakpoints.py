@@ -60,7 +60,8 @@ class Watch:
                     if (probability := math.exp(logprob)) < point.limit:
                         yield event.job, f"job {event.job} chose a token of probability {probability:.2g}"
             case "reject", Drafted() if event.accepted < len(event.pieces):
-                yield event.job, f"job {event.job} rejected the draft token {event.pieces[event.accepted]!r}"
+                if (piece := event.pieces[event.accepted]) != event.instead:  # or it only ended the answer
+                    yield event.job, f"job {event.job} rejected the draft token {piece!r}"
             case "preempt", Waiting(preempted=True):
                 yield event.job, f"job {event.job} was {event.reason}"
             case "slow", Stepped() if event.seconds * 1000 > point.limit:

@@ -1,7 +1,7 @@
 """Replays one job with the sampler's trace on. The live cache is left exactly as it was."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import chain
 
@@ -14,12 +14,14 @@ from treadle.decoding.drafting.costs import StepCost
 from treadle.decoding.drafting.drafter import Drafter, give_draft
 from treadle.decoding.generator import Generator
 from treadle.decoding.job import Job
+from treadle.decoding.text import BROKEN, Pieces
 from treadle.errors import RequestError
 from treadle.events import Candidate, InspectedToken, Inspection, Origin, Rewound
 from treadle.request import Request
 from treadle.scheduling.pages import PagePool
 
 CANDIDATES = 10
+TOKENS_OF_A_CHARACTER = 4
 # The sampler's names for what it is handed each step.
 CONTROLS = {"mask": "the constraint", "excluded": "banned_strings"}
 
@@ -75,12 +77,13 @@ def inspect(assembly: Assembly, order: Inspect) -> Inspection:
     answer, pieces = job.answer, assembly.preparer.vocabulary.pieces
     drafted = {place for start, count in order.drafted for place in range(start, start + count)}
     rows = [*zip(answer.tokens, answer.outcomes, strict=True), *([answer.stopper] if answer.stopper else [])]
+    texts = list(_texts([token for token, _ in rows], pieces))
     inspected = []
     for place, (token, outcome) in enumerate(rows):
         candidates = _candidates(outcome, job, place, pieces.spelling)
         origin = _origin(job, place, candidates) or ("drafted" if place in drafted else "sampled")
         probability = next(each.raw for each in candidates if each.token == token)
-        inspected.append(InspectedToken(token, pieces.spelling(token), origin, probability, candidates))
+        inspected.append(InspectedToken(token, texts[place], origin, probability, candidates))
     return Inspection(
         order.key,
         prompt=assembly.checkpoint.tokenizer.decode(job.prompt.tolist(), skip_special_tokens=False),
@@ -111,6 +114,19 @@ def _replay(assembly: Assembly, job: Job, tokens: list[int], *, to_its_stop: boo
                 break
             generator.step()
     return [event for event in generator.events if type(event) is Rewound]
+
+
+def _texts(tokens: list[int], pieces: Pieces) -> Iterator[str]:
+    """A character that spans tokens goes to the last of them, and the others have no text."""
+    begun: list[int] = []
+    for token in tokens:
+        if BROKEN not in (text := pieces.spelling(token)):
+            begun = []
+        elif (text := pieces.decode([*begun, token])).endswith(BROKEN) and len(begun) < TOKENS_OF_A_CHARACTER:
+            begun, text = [*begun, token], ""
+        else:
+            begun = []
+        yield text
 
 
 def _candidates(outcome: Outcome, job: Job, place: int, spelling: Callable[[int], str]) -> list[Candidate]:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from treadle.events import Provenance
-from treadle.runs.results import Record
+from treadle.runs.results import Record, Stretch
 from treadle.runs.schedule import Level
 
 LATENCIES = ("ttft", "tpot", "itl", "e2el", "queue", "prefill", "decode")
@@ -66,7 +66,7 @@ class Timing(Struct, frozen=True, gc=False):
     finish_reason: str
     prompt_tokens: int | None
     new_tokens: int | None
-    stretch: tuple[int, int]  # its sitting and level
+    stretch: Stretch
     released_at: float
     queue_s: float
     prefill_s: float
@@ -89,19 +89,22 @@ class Tally:
         self._acceptances = array("d")
         self._absent: set[str] = set()
         self._faults: Counter[str] = Counter()
+        self._added: Counter[str] = Counter()
         self._replicas: Counter[int] = Counter()
-        # The first release and last token of each sitting and level. The time between those is not the run's.
-        self._stretches: dict[tuple[int, int], tuple[float, float]] = {}
+        # The first release and last token of each stretch. The time between those is not the run's.
+        self._stretches: dict[Stretch, tuple[float, float]] = {}
 
     def add(self, record: Record) -> None:
         self._finish_reasons[record.finish_reason] += 1
         self._totals["retries"] += record.retries
         self._faults.update(record.faults)
+        if record.run.added:
+            self._added[record.run.added] += 1
         if record.replica:
             self._replicas[record.replica] += 1
         if record.finish_reason == "cancelled" and not (record.prompt_tokens or record.absent):
             return  # it was never released
-        stretch = record.run.sitting, record.run.level
+        stretch = record.run.stretch
         first, last = self._stretches.get(stretch, (math.inf, -math.inf))
         if record.completed:
             last = max(last, record.released_at + record.queue_s + record.prefill_s + record.decode_s)
@@ -116,7 +119,7 @@ class Tally:
                 self._time(record)
         self._stretches[stretch] = min(first, record.released_at), last
 
-    def origins(self) -> dict[tuple[int, int], float]:
+    def origins(self) -> dict[Stretch, float]:
         """For each stretch, the Unix time at which the run would have begun if it had had no gaps."""
         origins, elapsed = {}, 0.0
         for stretch, (first, last) in sorted(self._stretches.items()):
@@ -137,6 +140,7 @@ class Tally:
             "cancelled": reasons["cancelled"],
             "paused": totals["paused"],
             "finish_reasons": dict(reasons.most_common()),
+            "added": dict(self._added.most_common()),
             "retries": totals["retries"],
             "faults": dict(self._faults.most_common()),
             "jobs_by_replica": {str(replica): jobs for replica, jobs in sorted(self._replicas.items())},
@@ -249,7 +253,7 @@ class Report:
         if record.completed and not place.paused:
             times = record.released_at, record.queue_s, record.prefill_s, record.decode_s
             counts = record.told("prompt_tokens"), record.told("new_tokens")
-            stretch, queue_known = (place.sitting, place.level), "queue_s" not in record.absent
+            stretch, queue_known = place.stretch, "queue_s" not in record.absent
             self.timings.append(
                 Timing(record.id, record.finish_reason, *counts, stretch, *times, queue_known)
             )

@@ -15,11 +15,13 @@ from msgspec import Struct
 from treadle.events import Result
 from treadle.runs.errors import FileInUseError, OutputFileError
 from treadle.runs.output import is_stream
-from treadle.runs.schedule import Key, Level
+from treadle.runs.schedule import Addition, Key, Level
 
 FORMAT = 1
 MAX_LINE_BYTES = 1 << 28
 _OPENING = b'{"format":%d,"id":' % FORMAT
+
+Stretch = tuple[int, int, int]  # a part of a run that has no gaps
 
 
 class Place(Struct, frozen=True, kw_only=True):
@@ -33,8 +35,14 @@ class Place(Struct, frozen=True, kw_only=True):
     level: int = 0
     load: Level = Level()
     paused: bool = False  # so its times say nothing about the engine
+    added: Addition | None = None
+    spell: int = 0  # one more each time that jobs are added after all had finished
     settings: dict[str, Any] = {}  # the run's
     fields: dict[str, Any] = {}  # the job's
+
+    @property
+    def stretch(self) -> Stretch:
+        return self.sitting, self.spell, self.level
 
 
 class Record(Result, frozen=True, kw_only=True):

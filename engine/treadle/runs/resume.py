@@ -9,13 +9,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
+from treadle.errors import OptionError
 from treadle.events import Provenance, Result
 from treadle.options import Options
 from treadle.request import SAMPLING_FIELDS, Request
 from treadle.runs.compare import shared_length
 from treadle.runs.errors import OutputFileError, ResumeError
 from treadle.runs.results import Place, Record, ResultsFile, Span
-from treadle.runs.schedule import Load, Ticket, as_json, given_fields
+from treadle.runs.schedule import MAX_JOBS, Addition, Entry, Load, Ticket, as_json, given_fields, schedule
 
 # These change how fast tokens come, but not which. The engine's own account covers the device.
 _FREE_OPTIONS = {"threads", "max_batch", "cache_tokens", "step_tokens", "draft", "device", "gpu_split"}
@@ -52,20 +53,25 @@ class Ledger:
     def __init__(
         self,
         file: ResultsFile,
-        tickets: Sequence[Ticket],
+        tickets: list[Ticket],
         load: Load,
         settings: dict[str, Any],
         retry_errors: bool = False,
     ):
         self.file, self.tickets, self.load = file, tickets, load
+        self._last_position = max((ticket.position for ticket in tickets), default=0)
         self._place = Place(id=secrets.token_hex(8), settings=settings)
         try:
             if self._match(retry_errors):
-                file.keep_only(lambda record: record.completed)
+                file.keep_only(lambda record: record.completed or bool(record.run.added))
                 self._match(retry_errors)
         except OutputFileError as error:
             raise OutputFileError(f"{error}. {_WAY_OUT}") from None
         self.resumed = self.done
+
+    @property
+    def next_position(self) -> int:
+        return self._last_position + 1
 
     @property
     def run_id(self) -> str:
@@ -76,6 +82,21 @@ class Ledger:
 
     def read(self, job: int) -> Record:
         return self.file.read(Span(self._starts[job], self._lengths[job]))
+
+    def add(self, entries: Sequence[Entry], kind: Addition, level: int) -> range:
+        """Puts more jobs after the last. A later sitting keeps their results, and runs none of them."""
+        before, tickets = len(self.tickets), schedule(entries, Load())
+        if before + len(tickets) > MAX_JOBS:
+            raise OptionError(f"a run holds at most {MAX_JOBS:,} jobs")
+        if self.done == before:
+            self._place = replace(self._place, spell=self._place.spell + 1)
+        for column in (self._starts, self._lengths):  # first, since another thread watches the tickets
+            column.frombytes(bytes(8 * len(tickets)))
+        last, self._last_position = self._last_position, self._last_position + len(entries)
+        self.tickets += [
+            replace(each, position=last + each.position, level=level, added=kind) for each in tickets
+        ]
+        return range(before + 1, len(self.tickets) + 1)
 
     def write(self, finished: Sequence[tuple[int, Result, bool]]) -> None:
         """Takes each job with its result, and whether it was ever paused."""
@@ -125,12 +146,15 @@ class Ledger:
             jobs = jobs or {ticket.key: job for job, ticket in enumerate(self.tickets, 1)}
             sitting = max(self._place.sitting, record.run.sitting + 1)
             self._place = replace(self._place, id=record.run.id or self._place.id, sitting=sitting)
-            if retry_errors and not record.completed:
+            self._last_position = max(self._last_position, record.run.position)
+            if retry_errors and not (record.completed or record.run.added):
                 to_retry = True
                 continue
             if record.run.settings != self._place.settings:
                 self._refuse(_changes(record.run.settings, self._place.settings, "--{}"))
             self._engine = record.engine
+            if record.run.added:
+                continue
             if (job := jobs.get(record.key)) and not self.has(job):
                 self._take(job, span, record)
             else:
@@ -162,6 +186,7 @@ class Ledger:
             level=ticket.level,
             load=self.load.levels[ticket.level],
             paused=paused,
+            added=ticket.added,
             fields=given_fields(ticket.request),
         )
         own: dict[str, Any] = {"occurrence": ticket.occurrence, "choice": ticket.choice, "run": place}

@@ -1,47 +1,43 @@
 """Carries out a run on any source: releases its jobs, saves their results, and passes the events on."""
 
 import itertools
-import re
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
+from treadle.commands import Command, Inspect
 from treadle.errors import TreadleError
 from treadle.events import (
     Event,
     Failed,
     Finished,
     FinishReason,
-    JobEvent,
+    Inspection,
+    Loading,
     Ready,
     Result,
     Source,
-    Stepped,
     Waiting,
 )
 from treadle.request import Request, Unreadable
 from treadle.runs.resume import Ledger, probe_of
+from treadle.runs.schedule import Addition, Entry
+from treadle.runs.steering import Answer, EngineClock, Steering, renumbered
 
 # Where no release depends on an answer, sleeping spares the engine a thread switch at every step.
 NAP_S = 0.05
+NAP_WHILE_STEPPING_S = 0.005
 RELEASES_AT_A_TIME = 1000
-_JOB_NAMED = re.compile(r"(?<=\bjob )\d+")
-
-
-def renumbered(reason: str, numbers: Mapping[int, int]) -> str:
-    """A reason for waiting may name another job, by its source's number."""
-    return _JOB_NAMED.sub(lambda match: str(numbers.get(int(match[0]), match[0])), reason)
 
 
 class Run:
     """Its events are the source's, but a job's number is that of its ticket, from 1.
 
     A job's `Finished` comes only once its result is on disk. Warm-ups give no events.
-    Jobs that other events merely list, as `Stepped.batch` does, keep the source's numbers.
     """
 
     def __init__(self, source: Source, ledger: Ledger, clock: Callable[[], float] = time.perf_counter):
@@ -58,6 +54,12 @@ class Run:
         self._flying: dict[int, int] = {}  # the source's numbers -> ours
         self._sent: dict[int, int] = {}  # and back
         self._trials: dict[int, int | None] = {}  # warm-ups, and probes with the jobs that they repeat
+        self._submitted = 0  # the source's last number
+        self._now = EngineClock(clock)
+        self._steering = Steering(source, self._sent, self._flying, self._now)
+        self._debugging: deque[Command] = deque()
+        self._ahead: deque[int] = deque()  # added jobs that do not wait for the load pattern
+        self._conversations = any(ticket.turn > 1 for ticket in self.tickets)
         self._used_cache = False
         self._held: dict[int, bool] = {}  # paused before release -> whether its turn has come
         self._once_paused: set[int] = set()
@@ -87,6 +89,20 @@ class Run:
 
     def resume(self, job: int) -> None:
         self._commands.append(partial(self._resume, job))
+
+    def debug(self, command: Command) -> None:
+        """It takes effect after any warm-ups. `Inspect` takes the number of any job, finished or not."""
+        self._debugging.append(command)
+
+    def add(self, entries: Sequence[Entry], kind: Addition) -> range:
+        """Returns the new jobs' numbers. A file's go last, and the others are released at once."""
+        jobs = self.ledger.add(
+            entries, kind, len(self.ledger.load.levels) - 1 if kind == "file" else self.level
+        )
+        self._conversations |= any(entry.later_turns for entry in entries)
+        if kind != "file":
+            self._ahead.extend(jobs)
+        return jobs
 
     def why_held(self, job: int) -> str:
         """Why an unfinished job has not been released, or "" if it has."""
@@ -121,7 +137,12 @@ class Run:
                 if self._ready and not (self._stopped or self._closing.is_set()):
                     while self._commands:
                         self._commands.popleft()()
+                    while self._debugging and not self._trials:
+                        self._debug(self._debugging.popleft())
                     self._release()
+                    while self._ahead and not self._trials:
+                        if not self._passed_over(job := self._ahead.popleft()):
+                            self._send(job)
             finally:
                 self._save()
         except TreadleError as error:
@@ -131,16 +152,15 @@ class Run:
             self._unseen = []
 
     def _work(self) -> None:
-        conversations = any(ticket.turn > 1 for ticket in self.tickets)
         try:
-            while not (self._closing.is_set() or self.ended):
+            while not (self._closing.is_set() or self._stopped):
                 more = self._next <= len(self.tickets)
                 limit = self.ledger.load.levels[self.level].max_concurrency
                 full = limit is not None and len(self._flying) >= limit
-                wait = NAP_S
-                if more and self._gaps and not full:
-                    wait = min(NAP_S, max(0.0, self._due - self.clock()))
-                if conversations or not self._ready or (more and full):
+                wait = NAP_WHILE_STEPPING_S if self._steering.attended else NAP_S
+                if more and self._gaps and not (full or self._now.standing):
+                    wait = min(wait, max(0.0, self._due - self._now()))
+                if self._conversations or not self._ready or (more and full):
                     self.advance(wait)
                 else:
                     self._closing.wait(wait)
@@ -157,41 +177,57 @@ class Run:
 
     def _take(self, events: list[Event]) -> None:
         self._stopped = any(type(event) is Failed for event in events)
+        warming_up = bool(self._trials)
+        ended = []  # a step names its jobs after they have finished
         for event in events:
-            if isinstance(event, Stepped):
-                reason = event.queue_reason
-                self._unseen.append(
-                    replace(event, queue_reason=self._renumbered(reason)) if reason else event
-                )
+            if isinstance(event, Answer):
+                if not warming_up:
+                    self._unseen.append(self._steering.told(event))
             elif isinstance(event, Ready):
                 self.ledger.check_engine(event.engine)
                 self._ready = event
                 self._unseen.append(event)
                 self._send_trials()
-            elif not isinstance(event, JobEvent):
+            elif isinstance(event, Loading | Failed):
                 self._unseen.append(event)
             elif event.job in self._trials:
                 if isinstance(event, Finished) and (probed := self._trials.pop(event.job)):
                     self.ledger.check_probe(probed, event.result)
             elif isinstance(event, Finished):
-                del self._sent[job := self._flying.pop(event.job)]
+                del self._sent[job := self._flying[event.job]]
+                ended.append(event.job)
                 if not (self._stopped and event.result.error):  # those were interrupted, and run again
                     self._finish(job, event.result, event.time)
             elif job := self._flying.get(event.job, 0):
                 if isinstance(event, Waiting):
-                    event = replace(event, reason=self._renumbered(event.reason))
+                    event = replace(event, reason=renumbered(event.reason, self._flying))
                 self._unseen.append(replace(event, job=job))
+        for number in ended:
+            del self._flying[number]
 
-    def _renumbered(self, reason: str) -> str:
-        return renumbered(reason, self._flying)
+    def _debug(self, command: Command) -> None:
+        if isinstance(command, Inspect) and (job := command.job):
+            result = self._unsaved.get(job) or (self.ledger.read(job) if self.ledger.has(job) else None)
+            if job in self._sent:
+                command = replace(command, job=self._sent[job])
+            elif result and result.request:
+                command = result.inspection_order(command.key)
+            else:
+                self._unseen.append(Inspection(command.key, error=f"job {job} has not run"))
+                return
+        self._steering.obey(command)
+
+    def _submit(self, request: Request | Unreadable) -> int:
+        self._submitted = self._source.submit(request)
+        return self._submitted
 
     def _send_trials(self) -> None:
         ledger = self.ledger
         for job in ledger.probes.values():
             if isinstance(request := self.tickets[job - 1].numbered(), Request):
-                self._trials[self._source.submit(probe_of(request))] = job
+                self._trials[self._submit(probe_of(request))] = job
         for ticket in itertools.islice(itertools.cycle(self.tickets), ledger.load.num_warmups):
-            self._trials[self._source.submit(ticket.numbered())] = None
+            self._trials[self._submit(ticket.numbered())] = None
         self._used_cache = bool(self._trials)
 
     def _release(self) -> None:
@@ -207,9 +243,9 @@ class Run:
                 if self._used_cache:
                     self._source.clear_cache()
                 self.level, self._used_cache = ticket.level, True
-                self._gaps, self._due = load.gaps(load.levels[ticket.level]), self.clock()
+                self._gaps, self._due = load.gaps(load.levels[ticket.level]), self._now()
             level = load.levels[self.level]
-            if self._due > self.clock() or len(self._flying) >= (level.max_concurrency or len(self.tickets)):
+            if self._due > self._now() or len(self._flying) >= (level.max_concurrency or len(self.tickets)):
                 return
             self._due += next(self._gaps)
             self._send(self._next)
@@ -228,7 +264,8 @@ class Run:
         if job in self._held:
             self._held[job] = True
         elif request := self._request(job):
-            self._sent[job] = number = self._source.submit(request)
+            self._steering.expect(job, self._submitted + 1)
+            self._sent[job] = number = self._submit(request)
             self._flying[number] = job
 
     def _request(self, job: int) -> Request | Unreadable | None:
@@ -271,7 +308,7 @@ class Run:
             meta=ticket.request.meta,
             engine=self._ready.engine,
         )
-        self._finish(job, result, self.clock())
+        self._finish(job, result, self._now())
 
     def _save(self) -> None:
         if unsaved := self._unsaved:

@@ -4,7 +4,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import xxhash
@@ -15,6 +15,8 @@ from treadle.errors import OptionError
 from treadle.request import PROMPT_FIELDS, Request, Unreadable, job_id
 
 MAX_JOBS = 5_000_000
+
+Addition = Literal["typed", "branch", "file"]  # how a job joined a run that was under way
 
 _PART_OF_THE_KEY = {"id", "system", "choice", *PROMPT_FIELDS}
 
@@ -72,6 +74,7 @@ class Ticket(Struct, frozen=True, gc=False):
     position: int  # in the input, from 1
     turn: int  # above 1, it follows the ticket before it
     level: int
+    added: Addition | None = None
 
     @property
     def id(self) -> str:

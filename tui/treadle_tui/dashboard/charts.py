@@ -22,7 +22,7 @@ class Charts(Canvas):
         self._lines: list[Line] = []
 
     def draw(self, width: int, height: int) -> list[Line]:
-        if (moment := (width, height, self._board.pace.samples)) != self._drawn_for:
+        if (moment := (width, height, self._board.pace.samples, self._ink.text)) != self._drawn_for:
             self._drawn_for, self._lines = moment, self._charts(width, height)
         return self._lines
 

@@ -1,6 +1,5 @@
 """One job in full: its figures and settings, its prompt, and its output as it grows."""
 
-import time
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -37,8 +36,8 @@ class Pane(Canvas, can_focus=True):
         Binding("j", "scroll_down"),
         Binding("g", "scroll_home"),
         Binding("G", "scroll_end"),
-        Binding("left,h", "app.select(-1)"),
-        Binding("right,l", "app.select(1)"),
+        Binding("left,h", "app.select(-1)", priority=True),
+        Binding("right,l", "app.select(1)", priority=True),
     ]
 
     def __init__(self, id: str, ink: Palette):
@@ -86,7 +85,7 @@ class Pane(Canvas, can_focus=True):
         self._wrapped = []
         for label, text, style in self._paragraphs:
             indent = LABEL_CELLS if label else 0
-            for index, line in enumerate(wrap(_abridged(text), width - indent)):
+            for index, line in enumerate(wrap(abridged(text), width - indent)):
                 self._wrapped.append((("" if index else label).ljust(indent), line, style))
         self.set_line_count(len(self._wrapped) + FRAME_LINES)
         if self._at_end:
@@ -96,7 +95,7 @@ class Pane(Canvas, can_focus=True):
 
 class Details(Container):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape,enter", "app.close_details"),
+        Binding("enter", "app.close_details", priority=True),
         Binding("tab", "app.focus_next"),
     ]
 
@@ -115,8 +114,8 @@ class Details(Container):
 
     def show(self, job: Job) -> None:
         ink = self._ink
-        if (job.number, job.request) != self._shown:
-            self._shown = job.number, job.request
+        if (job.number, job.request, ink.text) != self._shown:
+            self._shown = job.number, job.request, ink.text
             name = "" if job.id == str(job.number) else f"  {head(job.id, ID_CELLS).rstrip()}"
             self._facts.title = f"job {job.number}{name}"
             for pane in self._panes:
@@ -134,8 +133,10 @@ def _facts(job: Job, board: Board, ink: Palette) -> Iterator[Paragraph]:
         prompt, cached, new = (whole(job.told(f"{kind}_tokens")) for kind in ("prompt", "cached", "new"))
         tokens = f"{prompt} prompt, {cached} cached, {new} of {job.max_new_tokens:,} new"
         yield "tokens", tokens + (f", {rate(speed)} tok/s" if (speed := job.tokens_per_s) else ""), ink.text
-        queue, prefill, decode = map(duration, job.timings(time.perf_counter()))
+        queue, prefill, decode = map(duration, job.timings(board.clock()))
         yield "time", f"queue {queue}, prefill {prefill}, decode {decode}", ink.text
+    if job.held and not job.result:
+        yield "held back", job.held, ink.prefill
     if job.draft_tokens:
         yield "drafts", draft_outcome(job.accepted_draft_tokens, job.draft_tokens), ink.text
     if job.preemptions:
@@ -165,7 +166,7 @@ def _listed(fields: dict[str, Any]) -> str:
     )
 
 
-def _abridged(text: str) -> str:
+def abridged(text: str) -> str:
     if (extra := len(text) - MAX_SHOWN_CHARACTERS) <= 0:
         return text
     half = MAX_SHOWN_CHARACTERS // 2

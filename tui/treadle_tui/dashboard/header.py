@@ -1,6 +1,5 @@
 """The top of the screen: the model, the clock and the run's totals."""
 
-import time
 from collections import deque
 from collections.abc import Sequence
 from pathlib import PurePath
@@ -34,12 +33,13 @@ class Header(Canvas):
         self._lines: list[Line] = []
 
     def draw(self, width: int, height: int) -> list[Line]:
-        board, now = self._board, time.perf_counter()
+        board, now = self._board, self._board.clock()
         # The counts must never disagree with the rows, so a change of stage does not wait for the clock.
         counts = (board.finished, board.running, board.stages["prefill"], board.stages["paused"])
         moment = (width, height, counts, board.ready or board.loading, board.over or now // TOTALS_EVERY_S)
-        if moment != self._drawn_for:
-            self._drawn_for = moment
+        halted_at = board.clock.standing and now
+        if (moment, halted_at, board.total, self._palettes.plain.text) != self._drawn_for:
+            self._drawn_for = moment, halted_at, board.total, self._palettes.plain.text
             self._lines = [_title(board, now, width, self._palettes.band)]
             if height > 4:
                 boxes = _totals if board.ready else _loading
@@ -53,6 +53,10 @@ def _title(board: Board, now: float, width: int, ink: Palette) -> Line:
     elapsed = clock(board.elapsed(now))
     if not board.ready:
         right = [Segment(" loading ", ink.muted)]
+    elif board.over and (not board.total or board.added(board.total)):
+        right = [Segment(" ready ", ink.done)]
+    elif board.clock.standing:
+        right = [Segment(" halted at ", ink.prefill), Segment(f"{elapsed} ", ink.strong)]
     elif board.over:
         right = [Segment(" finished in ", ink.done), Segment(f"{elapsed} ", ink.strong)]
     else:

@@ -9,19 +9,8 @@ from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widgets import Static
 
-KEYS = {
-    "↑ ↓  k j": "move; or click a row, or turn the wheel",
-    "PgUp PgDn  g G": "move by a page; go to the first or last job",
-    "enter": "open the job's details; esc goes back",
-    "← →  h l  tab": "in details: another job; the next pane",
-    "f": "keep the running jobs in view, or stop following",
-    "/": "filter by a stage or any text; ! negates, esc clears",
-    "s  r": "sort by the next column; reverse the order",
-    "v": "show or hide the charts of latency and cache",
-    "p": "pause the job, or resume it; the others go on",
-    "x": "cancel the job; its text so far is kept",
-    "q  ctrl+c": "quit; the same command resumes the run",
-}
+from treadle_tui.dashboard.actions import GROUPS
+
 TERMS = {
     "stage": "what the job is doing, and then why it ended",
     "prefill": "the prompt's tokens; purple ones came from the cache",
@@ -31,23 +20,35 @@ TERMS = {
     "held, reusable": "cached tokens in use, and those kept for a next prompt",
     "hits": "the share of prompt tokens found in the cache",
 }
+TWO_COLUMNS_FROM = 150
+COLUMN_CELLS = 72
 
 
 class Help(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,f1,enter,q", "dismiss")]
 
     def compose(self) -> ComposeResult:
+        lines = []
+        for name, actions in GROUPS.items():
+            lines += _section(name, [(each.label, each.text) for each in actions], "bold $accent")
+        lines += _section("terms", list(TERMS.items()), "$primary")
         with VerticalScroll() as frame:
             frame.border_title = "help"
-            frame.border_subtitle = "esc closes"
-            yield Static(_table(KEYS, "bold $accent"))
-            yield Static(_table(TERMS, "$primary"))
+            frame.border_subtitle = "↑ ↓ scroll, esc closes"
+            if self.app.size.width >= TWO_COLUMNS_FROM:
+                frame.styles.width = 2 * COLUMN_CELLS + 6
+                half = lines.index(Content(), len(lines) // 2) + 1
+                right = lines[half:] + [Content()] * half
+                lines = [
+                    a.extend_right(COLUMN_CELLS - len(a)) + b
+                    for a, b in zip(lines[:half], right, strict=False)
+                ]
+            yield Static(Content("\n").join(lines))
 
     def on_click(self) -> None:
         self.dismiss()
 
 
-def _table(entries: dict[str, str], style: str) -> Content:
-    return Content("\n").join(
-        Content.assemble((f"{name:<16}", style), text) for name, text in entries.items()
-    )
+def _section(name: str, entries: list[tuple[str, str]], style: str) -> list[Content]:
+    rows = [Content.assemble((f"{label:<16}", style), text) for label, text in entries]
+    return [Content.styled(name, "bold $secondary"), *rows, Content()]

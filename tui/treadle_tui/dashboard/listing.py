@@ -34,7 +34,7 @@ class Listing:
         self._board = board
         self._oldest_unfinished = 1
         self.filter("")
-        board.on_move = self._refile
+        board.on_move, board.on_growth = self._refile, self._grow
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -43,11 +43,11 @@ class Listing:
         return self._numbers[-1 - index if self.reversed else index]
 
     def __contains__(self, number: int) -> bool:
-        return bool(self._listed[number])
+        return bool(self._numbers and self._listed[number])
 
     def index(self, number: int) -> int:
         """Where the job is, or would be if the filter let it through."""
-        return self._shown_at(self._find(self._ranks[number], number))
+        return self._shown_at(self._find(self._ranks[number], number)) if self._numbers else 0
 
     def running_at(self) -> int:
         """Where the running jobs begin."""
@@ -90,7 +90,7 @@ class Listing:
 
     @property
     def searched(self) -> float:
-        return self._searched / self._board.total
+        return self._searched / self._board.total if self._board.total else 1.0
 
     def search(self, seconds: float) -> None:
         """Goes on for about so long. Answers are read from the disk, which takes too long to wait for."""
@@ -98,6 +98,15 @@ class Listing:
         while self._searched < self._board.total and time.perf_counter() < deadline:
             self._searched += 1
             self._refile(self._searched)
+
+    def _grow(self, numbers: range) -> None:
+        assert isinstance(self._listed, bytearray) and isinstance(self._ranks, array)
+        self._listed.extend(bytes(len(numbers)))
+        self._ranks.extend([0.0] * len(numbers))
+        if self._searched == numbers[0] - 1:
+            self._searched = numbers[-1]
+        for number in numbers:
+            self._refile(number)
 
     def _refile(self, number: int) -> None:
         if self._listed[number]:

@@ -19,12 +19,29 @@ THEME = Theme(
     surface="#15161e",
     panel="#232637",
 )
+LIGHT_THEME = Theme(
+    name="treadle-light",
+    primary="#2e5cc5",
+    secondary="#7c45c4",
+    accent="#b85200",
+    success="#38761d",
+    warning="#8f6400",
+    error="#c62848",
+    foreground="#14172a",
+    background="#fafafc",
+    surface="#fafafc",
+    panel="#e3e6f0",
+    dark=False,
+)
 
 
 class Palette:
     """A theme's colours on one background. Each style is complete, so drawing never has to combine two."""
 
     def __init__(self, theme: Theme, background: Color):
+        self.mix(theme, background)
+
+    def mix(self, theme: Theme, background: Color) -> None:
         foreground = _colour(theme.foreground)
 
         def ink(colour: Color, bold: bool = False) -> Style:
@@ -43,6 +60,18 @@ class Palette:
         self.generating = ink(_colour(theme.success))
         self.prefill = ink(_colour(theme.warning))
         self.error = ink(_colour(theme.error))
+
+        def marker(colour: str | None, attributes: str) -> Style:
+            """With an attribute too, since colour may be off."""
+            tint = background.blend(_colour(colour), 0.2).rich_color
+            return Style(color=_colour(colour).rich_color, bgcolor=tint) + Style.parse(attributes)
+
+        self.fresh = marker(theme.success, "bold underline")
+        self.doubtful = marker(theme.warning, "italic")
+        self.unlikely = marker(theme.error, "bold underline")
+        self.drafted = marker(theme.success, "underline")
+        self.forced = marker(theme.accent, "bold")
+        self.healed = marker(theme.secondary, "italic")
         self._stages = {
             "waiting": self.muted,
             "prefill": self.prefill,
@@ -58,10 +87,19 @@ class Palette:
 
 class Palettes:
     def __init__(self, theme: Theme):
-        background = _colour(theme.background)
-        self.plain = Palette(theme, background)
-        self.band = Palette(theme, _colour(theme.panel))
-        self.selected = Palette(theme, background.blend(_colour(theme.primary), 0.2))
+        self.plain, self.band, self.selected = (Palette(theme, each) for each in _backgrounds(theme))
+
+    def switch(self, theme: Theme) -> None:
+        """In place, since every widget holds on to its palette."""
+        for palette, background in zip(
+            (self.plain, self.band, self.selected), _backgrounds(theme), strict=True
+        ):
+            palette.mix(theme, background)
+
+
+def _backgrounds(theme: Theme) -> tuple[Color, Color, Color]:
+    background = _colour(theme.background)
+    return background, _colour(theme.panel), background.blend(_colour(theme.primary), 0.2)
 
 
 @cache

@@ -9,7 +9,7 @@ from treadle_tui.board import Board
 from treadle_tui.dashboard.drawing import Line, fit, head, meter, spread, tail
 from treadle_tui.dashboard.palette import Palette
 from treadle_tui.job import Job
-from treadle_tui.text import ABSENT, duration, percent, rate
+from treadle_tui.text import ABSENT, duration, percent, rate, visible
 
 STAGE_CELLS = len("stop_string")
 
@@ -74,18 +74,24 @@ def heading(columns: Columns, status: Line, ink: Palette) -> Line:
     return fit(spread([Segment(text, ink.muted)], status, columns.total, ink), columns.total, ink)
 
 
-def row(job: Job, reason: str, columns: Columns, selected: bool, ink: Palette) -> Line:
-    """`reason` is why the job waits, if it does."""
+def row(
+    job: Job, reason: str, columns: Columns, selected: bool, ink: Palette, fresh: str | None = None
+) -> Line:
+    """`reason` is why the job waits, if it does. `fresh` is its text of the last step, if it was in that."""
     names = _names(job, columns)
     line = [
-        Segment(f"{'▌' if selected else ' '}{names}", ink.strong if selected else ink.muted),
+        Segment(
+            f"{'▌' if selected else ' ' if fresh is None else '•'}{names}",
+            ink.strong if selected or fresh is not None else ink.muted,
+        ),
         Segment(f"{job.stage:<{STAGE_CELLS}} ", ink.stage(job.stage)),
     ]
     used = 1 + columns.names_width + STAGE_CELLS + 1
     if job.prompt_tokens or job.max_new_tokens:
         line += _prefill_bar(job, columns.bar, ink)
         figures = _figures(job, columns)
-        line.append(Segment(figures, ink.muted if job.result or job.stage == "waiting" else ink.text))
+        still = ink.muted if job.result or job.stage == "waiting" else ink.text
+        line.append(Segment(figures, still if fresh is None else ink.strong))
         used += columns.bar + len(figures)
     room = columns.total - used - 1
     if job.error:
@@ -94,6 +100,11 @@ def row(job: Job, reason: str, columns: Columns, selected: bool, ink: Palette) -
         text, style = head(reason, room), ink.prefill if job.reason else ink.muted
     else:
         text, style = tail(job.text, room), ink.settled if job.result and not selected else ink.text
+        if fresh and job.text.endswith(fresh):
+            end = min(len(text), len(text.rstrip(" ")) + len(fresh) - len(fresh.rstrip(" ")))
+            start = max(0, end - len(visible(fresh)))
+            line += [Segment(text[:start], style), Segment(text[start:end], ink.fresh)]
+            text = text[end:]
     line.append(Segment(f"{text} ", style))
     return line if room >= 0 else fit(line, columns.total, ink)
 

@@ -1,6 +1,6 @@
 """The table of jobs. Only the rows in view are ever drawn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import ClassVar
 
 from rich.segment import Segment
@@ -12,11 +12,13 @@ from textual.message import Message
 from treadle_tui.board import Board
 from treadle_tui.dashboard.canvas import Canvas
 from treadle_tui.dashboard.drawing import Line, fit, head
+from treadle_tui.dashboard.footer import edited
 from treadle_tui.dashboard.listing import listing_for
 from treadle_tui.dashboard.palette import Palettes
 from treadle_tui.dashboard.rows import Columns, heading, row
 from treadle_tui.job import Job
 from treadle_tui.ranks import ORDERS
+from treadle_tui.serve_board import ServeBoard
 from treadle_tui.text import percent
 
 HEADING_LINES = 1
@@ -29,29 +31,31 @@ class JobTable(Canvas, can_focus=True):
     """While it follows, the view stays on the running jobs. Otherwise it stays on the cursor's job."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up,k", "move(-1)"),
-        Binding("down,j", "move(1)"),
-        Binding("pageup", "page(-1)"),
-        Binding("pagedown", "page(1)"),
-        Binding("home,g", "end(-1)"),
-        Binding("end,G", "end(1)"),
-        Binding("enter", "open"),
-        Binding("s", "sort"),
-        Binding("r", "reverse"),
-        Binding("f,F", "follow"),
+        Binding(keys, action, priority=True)  # so that they act in the order in which they were typed
+        for keys, action in {
+            "up,k": "move(-1)",
+            "down,j": "move(1)",
+            "pageup": "page(-1)",
+            "pagedown": "page(1)",
+            "home,g": "end(-1)",
+            "end,G": "end(1)",
+            "enter": "open",
+            "s": "sort",
+            "r": "reverse",
+            "f,F": "follow",
+        }.items()
     ]
 
     class Selected(Message):
         """The cursor is on another job."""
 
-    class Opened(Message):
-        """The details of the job under the cursor were asked for."""
-
-    def __init__(self, board: Board, palettes: Palettes):
+    def __init__(self, board: Board, palettes: Palettes, changes: Callable[[], Mapping[int, str]]):
+        """`changes` gives the jobs to mark, each with the text that it has just gained."""
         super().__init__()
         self.following = True
         self.typed: str | None = None  # the filter, while keys go to it
-        self.typing_changed: Callable[[], None] = lambda: None
+        self.on_open: Callable[[], None] = lambda: None
+        self._changes = changes
         self.listing = listing_for(board)
         self._board = board
         self._palettes = palettes
@@ -79,6 +83,19 @@ class JobTable(Canvas, can_focus=True):
             self._place_cursor(listing.running_at() if self.following else self._top)
         self.redraw()
 
+    def select(self, number: int) -> None:
+        if number not in self.listing:
+            self._type("")
+            self.typed = None
+        if self.virtual_size.height != HEADING_LINES + len(self.listing):
+            self.set_line_count(HEADING_LINES + len(self.listing))
+        self._go_to(self.listing.index(number))
+
+    def pin(self) -> None:
+        """Keeps the cursor on its job."""
+        if self.listing:
+            self.following, self._chosen = False, True
+
     def reveal(self) -> bool:
         """Returns whether the cursor was in view. If it was not, it is now."""
         if not (seen := self._in_view):
@@ -88,23 +105,25 @@ class JobTable(Canvas, can_focus=True):
     def draw(self, width: int, height: int) -> list[Line]:
         board, palettes, listing = self._board, self._palettes, self.listing
         columns = Columns.fitting(width, board)
-        rows = {}
+        rows, changes = {}, self._changes()
         for index in range(self._top, min(len(listing), self._top + height - HEADING_LINES)):
             job = board.job(listing[index])
             reason, is_selected = board.why_waiting(job), job.number == self._cursor
             state = (job.new_tokens, len(job.text), job.stage, job.computed, job.to_compute, job.replica)
-            source = (state, reason, is_selected, columns, palettes)
+            fresh = changes.get(job.number)
+            source = (state, reason, is_selected, columns, palettes.plain.text, fresh)
             drawn = self._rows.get(job.number)
             if drawn is None or drawn[0] != source:
                 ink = palettes.selected if is_selected else palettes.plain
-                drawn = source, row(job, reason, columns, is_selected, ink)
+                drawn = source, row(job, reason, columns, is_selected, ink, fresh)
             rows[job.number] = drawn
             if is_selected:
                 self._cursor_line = index - self._top
         self._rows = rows
         lines = [heading(columns, self._status(), palettes.band), *(line for _, line in rows.values())]
         if not listing and listing.searched == 1 and height > HEADING_LINES:
-            note = "no job matches; esc clears the filter" if board.total else "no client has called yet"
+            empty = "no client has called yet" if isinstance(board, ServeBoard) else "no jobs yet"
+            note = "no job matches; esc clears the filter" if board.total else empty
             lines.append(fit([Segment(f" {note}", palettes.plain.muted)], width, palettes.plain))
         return lines + [fit([], width, palettes.plain)] * (height - len(lines))
 
@@ -125,30 +144,23 @@ class JobTable(Canvas, can_focus=True):
     def on_resize(self) -> None:
         self.update()
 
-    def on_key(self, event: events.Key) -> None:
-        """Not by a binding, which would act only after the keys typed behind it had gone elsewhere."""
-        if self.typed is None and event.key == "slash":
+    def take(self, event: events.Key | events.Paste) -> bool:
+        """Returns whether it was for the filter."""
+        key = event.key if isinstance(event, events.Key) else ""
+        if self.typed is None and key == "slash":
             self.typed = self.listing.query
-        elif event.key == "escape" and (self.typed is not None or self.listing.query):
+        elif key == "escape" and (self.typed is not None or self.listing.query):
             self._type("")
             self.typed = None
         elif self.typed is None:
-            return
-        elif event.key == "enter":
+            return False
+        elif key == "enter":
             self.typed = None
-        elif event.key in {"backspace", "ctrl+u"}:
-            self._type(self.typed[:-1] if event.key == "backspace" else "")
-        elif event.is_printable:
-            self._type(f"{self.typed}{event.character}")
+        elif (query := edited(self.typed, event)) is not None:
+            self._type(query)
         else:
-            return
-        event.stop()
-        self.typing_changed()
-
-    def on_paste(self, event: events.Paste) -> None:
-        if self.typed is not None:
-            self._type(self.typed + event.text)
-            self.typing_changed()
+            return False
+        return True
 
     def on_click(self, event: events.Click) -> None:
         index = self._top + event.y - HEADING_LINES
@@ -173,7 +185,7 @@ class JobTable(Canvas, can_focus=True):
         self.reveal()
         if self.listing:
             self.following, self._chosen, self.typed = False, True, None
-            self.post_message(self.Opened())
+            self.on_open()
 
     def action_follow(self) -> None:
         self.following = not self.following

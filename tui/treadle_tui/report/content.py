@@ -17,6 +17,7 @@ Figures = dict[str, Any]
 LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "end to end"} | {
     name: name for name in ("queue", "prefill", "decode")
 }
+ADDITIONS = {"typed": "typed", "branch": "branched", "file": "from a file"}
 FORMULAS = (
     "TTFT = queue + prefill, from the job's release. TPOT = decode / (tokens - 1). "
     "ITL = each gap between arrivals of tokens. End to end = TTFT + decode."
@@ -116,6 +117,7 @@ def _facts(figures: Figures) -> dict[str, str]:
         ),
         "jobs": jobs,
         "endings": ", ".join(f"{count:,} {reason}" for reason, count in figures["finish_reasons"].items()),
+        "added": ", ".join(f"{count:,} {ADDITIONS[kind]}" for kind, count in figures["added"].items()),
         "faults": faults and f"{faults}; {figures['retries']:,} tried again",
         "replicas": ", ".join(
             f"{counted(count, 'job')} on {replica}" for replica, count in figures["jobs_by_replica"].items()

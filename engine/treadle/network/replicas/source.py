@@ -29,7 +29,7 @@ from treadle.network.replicas.actor import Command
 from treadle.network.replicas.cluster import Cluster, Link
 from treadle.network.replicas.routing import Prefix, Router, prefix_of
 from treadle.options import Options
-from treadle.runs.run import renumbered
+from treadle.runs.steering import renumbered
 
 # A call through Ray costs a few milliseconds of the engines' cores, so events come in batches.
 EXCHANGE_S = 0.1

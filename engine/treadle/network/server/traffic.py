@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
+from treadle.commands import Command
 from treadle.errors import TreadleError
 from treadle.events import Event, Failed, Finished, Source, Waiting
 from treadle.network.arrivals import Arrived
@@ -33,6 +34,10 @@ class Traffic:
         if self._journal:
             self._thread.start()
 
+    @property
+    def ended(self) -> bool:
+        return False  # a server goes on until it is stopped
+
     def poll(self) -> list[Event | Arrived]:
         return _drained(self._unseen)
 
@@ -44,6 +49,9 @@ class Traffic:
 
     def resume(self, job: int) -> None:
         self.source.resume(job)
+
+    def debug(self, command: Command) -> None:
+        self.source.debug(command)
 
     def close(self) -> None:
         self._server.close()
