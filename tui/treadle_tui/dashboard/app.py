@@ -20,12 +20,13 @@ from textual.widget import Widget
 from textual.widgets import Static
 
 from treadle.errors import OptionError, TreadleError
-from treadle_tui.dashboard.actions import BY_KEY, GROUPS
+from treadle_tui.dashboard.actions import GROUPS
 from treadle_tui.dashboard.charts import Charts
 from treadle_tui.dashboard.details import Details
 from treadle_tui.dashboard.footer import Footer, Question
 from treadle_tui.dashboard.header import Header
 from treadle_tui.dashboard.help import Help
+from treadle_tui.dashboard.keys import footer_mode, pages_an_empty_list, taker
 from treadle_tui.dashboard.palette import LIGHT_THEME, THEME, Palettes
 from treadle_tui.dashboard.panel import Panel, Status
 from treadle_tui.dashboard.table import JobTable
@@ -76,12 +77,12 @@ class Dashboard(App[None]):
         self.status = Status(session, palettes)
         self.panel = Panel(session, palettes, lambda: self.table.selected)
         self.details = Details(session.board, palettes)
-        self.footer = Footer(palettes, lambda: self.table.typed, self._mode)
+        self.footer = Footer(palettes, lambda: self.table.typed, partial(footer_mode, self))
         self.table.on_open, self.panel.on_tab = partial(self._show_details, True), self.show_view
         self.panel.shown = "chat" if chatting else "step" if session.debugger.halting else None
         if chatting:
             self.table.listing.sort("number")
-        self._details_open = self._writing = False
+        self.details_open = self.writing = False
         self._charts_wanted: bool | None = None  # until their key is pressed, they show if there is room
         self._lines = 0
         self._halts_seen = 0
@@ -125,10 +126,12 @@ class Dashboard(App[None]):
         """Keys are taken here, in order. In a widget, those typed behind would have gone elsewhere."""
         if isinstance(event, events.Key | events.Paste) and not event.is_forwarded and self._uncovered:
             self.footer.say("")
-            if run := self._taker(event):
+            if run := taker(self, event):
                 await self._perform(run)
                 return
             self.footer.redraw()
+        elif pages_an_empty_list(self, event):
+            return
         await super().on_event(event)
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
@@ -173,7 +176,7 @@ class Dashboard(App[None]):
         self.search_commands(commands, question)
 
     def show_view(self, name: str) -> None:
-        self.panel.shown, self.panel.active = name, name == "tokens" and not self._writing
+        self.panel.shown, self.panel.active = name, name == "tokens" and not self.writing
         if name not in {"step", "events"}:
             self.table.pin()
         self._show_details(False)
@@ -182,11 +185,11 @@ class Dashboard(App[None]):
         self.panel.active = bool(self.panel.shown) and not self.panel.active
 
     def set_writing(self, writing: bool) -> None:
-        self._writing, self.panel.active = writing, False
+        self.writing, self.panel.active = writing, False
         self._show_details(False)
 
     def go_back(self) -> None:
-        if self._details_open:
+        if self.details_open:
             self._show_details(False)
         else:
             self.panel.shown, self.panel.active = None, False
@@ -220,8 +223,8 @@ class Dashboard(App[None]):
 
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:
         """A click can move the focus into the prompt box, or out of it."""
-        if self._uncovered and (writing := self.focused is self._box is not None) != self._writing:
-            self._writing = writing
+        if self._uncovered and (writing := self.focused is self._box is not None) != self.writing:
+            self.writing = writing
             self._redraw()
 
     def action_close_details(self) -> None:
@@ -238,31 +241,6 @@ class Dashboard(App[None]):
     def _box(self) -> Widget | None:
         return self.talking.box if "talking" in vars(self) else None
 
-    def _taker(self, event: events.Key | events.Paste) -> Callable[[], object] | None:
-        """What to do for a key, or None to leave it to the widget in focus."""
-        key = event.key if isinstance(event, events.Key) else ""
-        if key in {"ctrl+c", "ctrl+q", "ctrl+p"}:
-            return None
-        if self.footer.question:
-            return partial(self.footer.take, event)
-        if self._writing and key != "f1":
-            return partial(self.set_writing, False) if key in {"escape", "tab"} else None
-        viewing = None if self._details_open else self.panel.shown
-        active = bool(viewing) and self.panel.active
-        if not self._details_open and self.table.take(event):
-            return lambda: None
-        if active and self.debugging.scroll(key):
-            return lambda: None
-        action = BY_KEY.get(key)
-        scopes = {
-            "panel": viewing,
-            "tokens": viewing == "tokens",
-            "candidates": viewing == "tokens" and active,
-        }
-        if action and action.run and scopes.get(action.scope, True):
-            return partial(action.run, self)
-        return None
-
     async def _perform(self, run: Callable[[], object]) -> None:
         if inspect.isawaitable(outcome := self.attempt(run)):
             try:
@@ -271,37 +249,27 @@ class Dashboard(App[None]):
                 self.footer.say(str(error), bad=True)
             self._redraw()
 
-    def _mode(self) -> str:
-        shown = self.panel.shown
-        if self._writing or self._details_open:
-            return "writing" if self._writing else "details"
-        if self.panel.active:
-            return "tokens" if shown == "tokens" else "scrolling"
-        if self.session.debugger.halted or self.session.debugger.halting:
-            return "halted"
-        return "chat" if shown == "chat" else "view" if shown else "table"
-
     def _redraw(self) -> None:
         self._arrange()
         self.table.update()
         for canvas in (self.header, self.charts, self.status, self.panel, self.footer):
             if canvas.display:
                 canvas.redraw()
-        if self._details_open:
+        if self.details_open:
             self.details.show(self.table.selected)
         if self._box and self._box.display:
             self.talking.update()
 
     def _arrange(self) -> None:
         """Details or a view take most of a short terminal, and the lower part of a tall one."""
-        debugger, tall, details = self.session.debugger, self._lines >= TALL_FROM, self._details_open
+        debugger, tall, details = self.session.debugger, self._lines >= TALL_FROM, self.details_open
         shown = None if details else self.panel.shown
         crowded = not tall and bool(details or shown)
         most_rows = (self._lines - 8) * (2 if shown == "chat" else 3) // 8
         rows = 1 + max(1, min(self.session.board.total, most_rows)) if shown else None
         debugging = bool(debugger.halted or debugger.halting or debugger.breakpoints or debugger.until)
         charts = not crowded and (tall and not shown if self._charts_wanted is None else self._charts_wanted)
-        box = self._writing or (shown == "chat" and self._chatting)
+        box = self.writing or (shown == "chat" and self._chatting)
         layout = (tall, details, shown, rows, debugging, charts, box, self._box)
         if layout == self._arranged:
             return
@@ -318,14 +286,14 @@ class Dashboard(App[None]):
             self._box.display = box
 
     def _show_details(self, shown: bool) -> None:
-        self._details_open = shown
+        self.details_open = shown
         self._redraw()
-        focus = self.details.output if shown else self._box if self._writing else self.table
+        focus = self.details.output if shown else self._box if self.writing else self.table
         self.table.screen.set_focus(focus, scroll_visible=False)
 
     def _target(self) -> Job | None:
         """The unfinished job that a key acts on. One that cannot be seen is only brought into view."""
-        seen = self._details_open or self.table.reveal()
+        seen = self.details_open or self.table.reveal()
         return self.job if seen and not self.job.result else None
 
     def _await_answer(self) -> None:
