@@ -30,7 +30,7 @@ from treadle.options import Options, WeightFormat
 VOCABULARY, HISTORY, PROMPT, JOBS, REPEATS = 8192, 512, 256, 16, 7
 PAGES = HISTORY // PAGE_TOKENS
 COMMON = {"vocab_size": VOCABULARY, "hidden_size": 768, "num_attention_heads": 12, "pad_token_id": None}
-COMMON |= {"bos_token_id": 1, "eos_token_id": 2}
+COMMON |= {"bos_token_id": 1, "eos_token_id": 2, "tie_word_embeddings": False}
 # Three matrices of 2,048 are as much work as two of 3,072, which is the others' default.
 GATED = {"intermediate_size": 2048, "num_key_value_heads": 4, "head_dim": 64}
 PLAIN = {"intermediate_size": 3072}
@@ -79,12 +79,14 @@ def random_model(model_type: str, settings: dict[str, Any], layers: int) -> Iter
     config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=layers, **COMMON | settings)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.to_empty(device="cpu").tie_weights()
+    model.to_empty(device="cpu")
     for index, (name, parameter) in enumerate(model.named_parameters()):
         if parameter.ndim > 1:
             noise = NOISE[1009 * index :][: parameter.numel()].view(parameter.shape)
             inputs = parameter.shape[0 if model_type == "gpt2" and ".h." in name else -1]
-            parameter.data = noise * inputs**-0.5
+            # Gemma scales its embeddings up to where the others' begin.
+            unit = parameter is model.get_input_embeddings().weight and not model_type.startswith("gemma")
+            parameter.data = noise * (1 if unit else inputs**-0.5)
         else:  # Gemma's norms add the 1 themselves
             parameter.data.fill_(name.endswith("weight") and not model_type.startswith("gemma"))
     with tempfile.TemporaryDirectory() as folder:

@@ -216,6 +216,8 @@ struct Scoring {
     int window;  // this and the next are off at 0
     float soft_cap;
     const float* slopes;  // of each query head, or null
+
+    __host__ __device__ bool is_plain() const { return !window && !soft_cap && !slopes; }
 };
 
 struct Attend {

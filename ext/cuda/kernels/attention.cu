@@ -31,7 +31,8 @@ struct Merge {
     }
 };
 
-template <int Width, int KeyBits, int ValueBits>
+// A Plain kernel has no window, soft cap or slopes.
+template <int Width, int KeyBits, int ValueBits, bool Plain = false>
 struct Attention {
     static constexpr int kChunks = Width / kChunk, kRecordFloats = Width + 4;
     static constexpr int kSharedBytes = kWarps * kTaskQueries * kRecordFloats * sizeof(float);
@@ -66,7 +67,7 @@ struct Attention {
     // The pages before this are outside every query's window.
     DEVICE int first_page() const {
         const int beyond = task.first_position + 1 - op.scoring.window;
-        return op.scoring.window && beyond > 0 ? beyond / kPageTokens : 0;
+        return !Plain && op.scoring.window && beyond > 0 ? beyond / kPageTokens : 0;
     }
     DEVICE int first_page(int split) const { return max(split * kSplitPages, first_page()); }
     DEVICE float* record(int split, int query) const {
@@ -177,7 +178,7 @@ struct Attention {
             const float2 scale = kPacked ? scales[4 * band] : float2{1, 1};
             scores[band] = {scores[band].x * (scale.x * sharpness), scores[band].y * (scale.y * sharpness)};
         }
-        if (scoring.window || scoring.soft_cap || scoring.slopes) adjust(scores, last, query);
+        if (!Plain && !scoring.is_plain()) adjust(scores, last, query);
         float peak = state.peak;
         UNROLL for (int band = 0; band < kBands; ++band) {
             float2& score = scores[band];
@@ -308,7 +309,10 @@ __global__ void __launch_bounds__(kWarps* kLanes, kBlocksAtOnce) attend(const St
 }
 
 template <class Body>
-void with_kernel(const Cache& cache, Body body) {
+void with_kernel(const Cache& cache, bool plain, Body body) {
+    // This common one has no registers to spare for options that it does not use.
+    if (plain && cache.padded_width() == 128 && cache.key_bits == 16)
+        return body(std::type_identity<Attention<128, 16, 16, true>>());
     with_width(cache, [&](auto width) {
         constexpr int kWidth = decltype(width)::value;
         if (cache.key_bits == 16) body(std::type_identity<Attention<kWidth, 16, 16>>());
@@ -321,7 +325,7 @@ void with_kernel(const Cache& cache, Body body) {
 }  // namespace
 
 void launch(const Attend& op, const Launch& launch) {
-    with_kernel(op.cache, [&](auto chosen) {
+    with_kernel(op.cache, op.scoring.is_plain(), [&](auto chosen) {
         using Kernel = typename decltype(chosen)::type;
         // More blocks than run at once, so that those with short tasks make room for others.
         const int blocks = launch.multiprocessors * kBlocksAtOnce * (launch.rows[kAll] > 8 ? 4 : 1);
@@ -330,10 +334,12 @@ void launch(const Attend& op, const Launch& launch) {
 }
 
 void prepare_attention(const Cache& cache) {
-    with_kernel(cache, [&](auto chosen) {
-        using Kernel = typename decltype(chosen)::type;
-        allow_shared_memory(attend<Kernel>, Kernel::kSharedBytes);
-    });
+    for (bool plain : {false, true}) {
+        with_kernel(cache, plain, [&](auto chosen) {
+            using Kernel = typename decltype(chosen)::type;
+            allow_shared_memory(attend<Kernel>, Kernel::kSharedBytes);
+        });
+    }
 }
 
 }  // namespace treadle::gpu
