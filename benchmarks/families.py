@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from time import perf_counter
+from time import thread_time
 from typing import Any, get_args
 
 import tokenizers
@@ -20,7 +20,6 @@ import torch
 import transformers
 
 from benchmarks.accuracy import mean_kl, reference_logits
-from treadle.backends import host
 from treadle.backends.batch import PAGE_TOKENS, Backend, Span
 from treadle.backends.loading import load_backend
 from treadle.checkpoint import Checkpoint
@@ -104,7 +103,7 @@ def open_model(folder: Path, **options: Any) -> tuple[Backend, int]:
         tensors,
         Options(device="cpu", **options),
         pages=JOBS * PAGES,
-        threads=host.usable_threads(),
+        threads=1,
         on_loading=lambda _: None,
     )
     return backend, program.attention.kv_heads
@@ -126,9 +125,9 @@ def shortest_times(backends: list[Backend], spans: list[Span]) -> list[float]:
     times: list[list[float]] = [[] for _ in backends]
     for _ in range(REPEATS):
         for backend, own in zip(backends, times, strict=True):
-            began = perf_counter()
+            began = thread_time()
             backend.logits(spans)
-            own.append(perf_counter() - began)
+            own.append(thread_time() - began)
     return [min(own) for own in times]
 
 

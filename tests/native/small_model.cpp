@@ -70,25 +70,48 @@ void run(const Kernels& kernels, int bits, int key_bits, int value_bits, int gro
     std::vector<uint8_t> cache(2 * shape.page_bytes(), 0xff);
     const std::vector<int> widths{kWidth, (kHeads + 2 * kKvHeads) * kHeadWidth, kWidth, kInner, kVocabulary};
     Runner runner(kernels, pool, widths, shape, cache);
+    std::vector<float> frequencies = model.noise(kHeadWidth / 2, 0.5f);
     const std::vector<float> table = model.noise(kVocabulary * kWidth, 1), norm(kWidth, 1.1f);
     Adapter adapter(&runner);
-    const auto linear = [&](size_t op, Buffer source, Buffer target, bool gated) {
+    const auto product = [&](Buffer source, Buffer target, bool gated) {
         const Matrix matrix = model.matrix(widths[target] * (1 + gated), widths[source]);
         const Prologue prologue{widths[source], source == residual ? norm.data() : nullptr, 1e-5f, nullptr};
-        runner.add(Linear{source, target, matrix, prologue, {nullptr, gated, target == residual}});
+        return Linear{source, target, matrix, prologue, {nullptr, gated, target == residual}};
+    };
+    // The runs that have an adapter also have the options that Llama does without.
+    const bool options = group != kBlockInputs;
+    const auto linear = [&](size_t index, Buffer source, Buffer target, bool gated) {
+        Linear op = product(source, target, gated);
+        if (options && gated) op.activation = {Activation::gelu};
+        runner.add(op);
         const std::vector<float> down = model.noise(kRanks * widths[source], 0.1f);
-        runner.adapt(adapter, op, down, model.noise(kRanks * matrix.panel_count * kPanelColumns, 0.1f),
+        runner.adapt(adapter, index, down, model.noise(kRanks * op.matrix.panel_count * kPanelColumns, 0.1f),
                      kRanks);
     };
+    const std::vector<float> slopes{0.05f, 0.02f, 0.01f, 0};
+    const float scale = 1 / std::sqrt(float(kHeadWidth));
+    if (options) frequencies.resize(5);
+    const int rotation = runner.add_rotation({frequencies});
+    const std::vector<Norm> head_norms(options * (kHeads + kKvHeads),
+                                       {kHeadWidth, norm.data(), nullptr, 1e-5f, false});
     runner.add(Embed{residual, table.data(), Dtype::float32, kVocabulary});
     linear(1, residual, heads, false);
-    runner.add(RotateAndStore{heads, 0, runner.add_rotation({model.noise(kHeadWidth / 2, 0.5f)})});
-    runner.add(Attend{heads, attended, 0, {1 / std::sqrt(float(kHeadWidth))}});
-    runner.add(KeepOutputs{{residual, attended}});
-    linear(5, attended, residual, false);
-    linear(6, residual, expanded, true);
-    linear(7, expanded, residual, false);
-    linear(8, residual, logits, false);
+    runner.add(RotateAndStore{heads, 0, rotation, head_norms});
+    runner.add(Attend{heads, attended, 0, options ? Scoring{scale, 9, 3, slopes.data()} : Scoring{scale}});
+    linear(4, attended, residual, false);
+    if (options) {
+        runner.add(Normalise{residual, attended, {kWidth, norm.data(), table.data(), 1e-5f, true}, false});
+        Experts experts{attended, {}, {}, 3, false};  // all three, so that rounding cannot change the choice
+        for (int i = 0; i < 3; ++i) {
+            experts.ups.push_back(product(residual, expanded, true));
+            experts.downs.push_back(product(expanded, residual, false));
+        }
+        runner.add(experts);
+    }
+    runner.add(KeepOutputs{{residual}});
+    linear(6 + 2 * options, residual, expanded, true);
+    linear(7 + 2 * options, expanded, residual, false);
+    linear(8 + 2 * options, residual, logits, false);
 
     std::vector<int32_t> tokens(kTokens), pages{1, 0};
     for (int32_t& token : tokens) token = model.random() % kVocabulary;
