@@ -113,7 +113,14 @@ def assemble(checkpoint: Checkpoint, options: Options, on_loading: OnLoading, cl
         Adapters(backend, tensors),
         options,
         Ready(
-            provenance, threads, program.context_tokens, PAGE_TOKENS, pages, options.max_batch, clock.now()
+            provenance,
+            threads,
+            program.context_tokens,
+            PAGE_TOKENS,
+            pages,
+            options.max_batch,
+            clock.now(),
+            has_template=template is not None,
         ),
     )
 

@@ -104,6 +104,7 @@ class Ready(Struct, frozen=True):
     max_batch: int
     time: float
     replicas: int = 0
+    has_template: bool = True  # if not, prompts are completed as raw text
 
 
 class Queued(Struct, frozen=True):

@@ -2,6 +2,8 @@
 
 import io
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -137,6 +139,18 @@ def test_a_vocabulary_and_merges_give_the_ids_of_transformers(model_copy, kind, 
 def test_a_named_format(name):
     template = ChatTemplate(named_template(name), {"bos_token": "<s>", "eos_token": "</s>"})
     assert template.render(CHAT) == RENDERED[name]
+
+
+def test_a_base_model_says_that_it_completes_raw_text(model_copy):
+    edit_json(model_copy / "tokenizer_config.json", chat_template=None)
+
+    def run(*flags):
+        job = ["--model", model_copy, "--prompt", "Hi", "--max-new-tokens", "1", "--ui", "print", *flags]
+        command = [sys.executable, "-m", "treadle_tui", "run", *job]
+        return subprocess.run(command, check=True, capture_output=True, text=True, cwd=model_copy).stderr
+
+    assert run().count("completed as raw text") == 1
+    assert "raw text" not in run("--chat-template", "chatml", "--chat-template-kwargs", '{"a": 1}')
 
 
 def test_a_template_file_replaces_the_model_s_and_takes_variables(tiny_model, tmp_path):

@@ -12,12 +12,14 @@ from treadle.request import Request, Unreadable, job_id
 from treadle_tui import terminal
 from treadle_tui.plan import Plan
 from treadle_tui.session import ExitStatus
-from treadle_tui.text import UNPRINTABLE, counted, visible
+from treadle_tui.text import NO_TEMPLATE, UNPRINTABLE, counted, visible
 
 
 def print_prompts(plan: Plan) -> ExitStatus:
     plan.announce()
     checkpoint = Checkpoint.open(plan.model, options=plan.options)
+    if checkpoint.tokenizer.template is None:
+        terminal.tell(NO_TEMPLATE)
     preparer = Preparer(checkpoint, seed=plan.options.seed, cache_tokens=plan.options.cache_tokens)
     status, lengths = ExitStatus.FINISHED, []
     for position in dict.fromkeys(ticket.position for ticket in plan.tickets):

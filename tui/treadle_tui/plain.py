@@ -13,7 +13,18 @@ from treadle_tui.job import Job
 from treadle_tui.session import Session
 from treadle_tui.styles import styles_for
 from treadle_tui.terminal import Interruption
-from treadle_tui.text import ABSENT, bytes_done, clock, counted, draft_outcome, duration, rate, visible, whole
+from treadle_tui.text import (
+    NO_TEMPLATE,
+    ABSENT,
+    bytes_done,
+    clock,
+    counted,
+    draft_outcome,
+    duration,
+    rate,
+    visible,
+    whole,
+)
 
 # Sleeping and then polling spares the engine a thread switch at every step.
 POLL_S = 0.1
@@ -62,6 +73,7 @@ class Lines(Quiet):
         self._out = styles_for(terminal.STDOUT)
         self._err = styles_for(terminal.STDERR)
         self._logged_at = time.perf_counter()
+        self._told_of_raw_text = False
 
     def _describe(self, job: Job, board: Board) -> str:
         excerpt = job.text[:EXCERPT_CHARACTERS] + ("…" if len(job.text) > EXCERPT_CHARACTERS else "")
@@ -72,6 +84,10 @@ class Lines(Quiet):
 
     def _write_status(self, board: Board) -> None:
         now = time.perf_counter()
+        if board.ready and not (board.ready.has_template or self._told_of_raw_text):
+            self._told_of_raw_text = True
+            self._clear_status()
+            terminal.tell(NO_TEMPLATE)
         if self._err.does_styling:
             fraction, status = _status(board, now)
             line = f"{'━' * round(BAR_CELLS * fraction):─<{BAR_CELLS}} {status}"[: self._err.width - 1]

@@ -4,6 +4,7 @@ import re
 
 ABSENT = "-"
 
+NO_TEMPLATE = "the model has no chat template, so prompts are completed as raw text; see --chat-template"
 # What a terminal would obey or hide: controls, direction marks, line separators and lone surrogates.
 UNPRINTABLE = re.compile(
     "[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"

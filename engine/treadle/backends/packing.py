@@ -43,9 +43,9 @@ class Format(Struct, frozen=True, kw_only=True):
         return cls(bits=4, group=longest, has_offsets=True, rotated=True)
 
     @classmethod
-    def carrying(cls, layout: Layout, inputs: int) -> Self | None:
+    def carrying(cls, layout: Layout, inputs: int, *, sensitive: bool = False) -> Self | None:
         """The smallest that holds these codes exactly, if the kernels run one."""
-        group = math.gcd(layout.group, LONGEST_CARRIED_GROUP)
+        group = math.gcd(layout.group, LONGEST_CARRIED_GROUP // 2 if sensitive else LONGEST_CARRIED_GROUP)
         if group < SHORTEST_GROUP:
             return None
         order, wide = layout.permutation, layout.narrow_from or inputs

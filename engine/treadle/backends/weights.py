@@ -19,7 +19,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from treadle import _cpu
-from treadle._cpu import PANEL_COLUMNS
+from treadle._cpu import BLOCK_INPUTS, PANEL_COLUMNS
 from treadle.backends import host
 from treadle.backends.packing import Format, Quantised, carry, in_panel_order, pack, quantise, round_up
 from treadle.backends.program import LOGITS, ROUTES, Attend, Embed, Linear, Program
@@ -55,15 +55,19 @@ def choose_formats(
     sensitive = {LOGITS} | {op.source for op in program.ops if isinstance(op, Attend)}
 
     def choose(op: Linear) -> Format:
-        inputs, wanted = program.buffers[op.source], weights
-        if op.target == ROUTES:  # a router is tiny, and its errors send rows to other experts
-            wanted = "stored"
-        elif op.target == LOGITS and tensors.is_quantised:  # or it alone would take much of each step
-            wanted = "q8"
-        chosen = Format.choose(wanted, inputs, sensitive=op.target in sensitive)
-        layout = _layout(op, tensors)
-        own = layout and Format.carrying(layout, inputs)
-        return own if own and own.bits <= chosen.bits and runs(own) else chosen
+        inputs, is_sensitive = program.buffers[op.source], op.target in sensitive
+        # A router is tiny, and its errors send rows to other experts.
+        chosen = Format.choose("stored" if op.target == ROUTES else weights, inputs, sensitive=is_sensitive)
+        if op.target == LOGITS and tensors.is_quantised:  # in 16 bits it would take much of each step
+            chosen = Format(bits=8, group=BLOCK_INPUTS, rotated=True)
+        if layout := _layout(op, tensors):
+            for own in (
+                Format.carrying(layout, inputs, sensitive=is_sensitive),
+                Format.carrying(layout, inputs),
+            ):
+                if own and own.bits <= chosen.bits and runs(own):
+                    return own
+        return chosen
 
     return {op: choose(op) for op in program.linears}
 

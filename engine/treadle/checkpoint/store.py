@@ -116,7 +116,7 @@ def locate(model: str, on_loading: OnLoading) -> Store:
             return Store(path.parent, path.name)
         parts = HUB_NAME.fullmatch(model)
         # A repository's name may end in .gguf too, but not where there is a folder to hold such a file.
-        if path.suffix == ".gguf" and path.parent.is_dir():
+        if path.suffix.lower() == ".gguf" and path.parent.is_dir():
             raise CheckpointError(f"{path} is missing")
         if path.exists() or not parts:
             raise CheckpointError(

@@ -32,7 +32,7 @@ def named_template(name: str) -> str:
             f"`chat_template` {name!r} is neither a file nor one of {', '.join(template_names())}"
         )
     try:
-        source = read_json(path).get("chat_template") if path.suffix == ".json" else read_text(path)
+        source = read_json(path).get("chat_template") if path.suffix.lower() == ".json" else read_text(path)
         if not isinstance(source, str) or "messages" not in source:
             raise OptionError(f"{path} holds no chat template that reads `messages`")
         _environment().from_string(source)

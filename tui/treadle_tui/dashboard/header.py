@@ -68,6 +68,8 @@ def _title(board: Board, now: float, width: int, ink: Palette) -> Line:
         facts = [engine.weights, f"{engine.backend} {engine.instruction_set} ×{ready.threads}"]
         if engine.url:
             facts = [visible(engine.url)]
+        if not ready.has_template:
+            facts.insert(0, "raw text: no chat template")
         if ready.replicas:
             facts.insert(0, counted(ready.replicas, "replica"))
         if board.last_step and board.last_step.gpus:

@@ -10,7 +10,13 @@ from treadle.request import SAMPLING_FIELDS, Request, derived_seed, job_id, list
 
 _RENAMED = {"min_new_tokens": "min_tokens"}
 _RENAMED_FOR_LLAMA_CPP = {"repetition_penalty": "repeat_penalty"}
-_SENT_AS_THEY_ARE = {"ignore_eos", "min_new_tokens", "truncate_prompt_tokens", *SAMPLING_FIELDS}
+_SENT_AS_THEY_ARE = {
+    "ignore_eos",
+    "min_new_tokens",
+    "truncate_prompt_tokens",
+    "chat_template_kwargs",
+    *SAMPLING_FIELDS,
+}
 _TRANSLATED = {"id", "prompt", "messages", "token_ids", "system", "raw", "n", "choice", "max_new_tokens"}
 _TRANSLATED |= {"stop", "seed", "logprobs", "json_schema"}
 # Others may refuse an option that they do not know.
