@@ -30,7 +30,7 @@ PACKERS = {
     "EXL2, 5 and 4 bits": exl2([(5, 64), (4, 128)]),
 }
 SCORED_TOKENS, ROUNDS = 256, 5
-SHAPES = {"1 job": (1, 8, 48), "16 jobs": (16, 8, 16), "prefill": (1, 512, 1)}  # jobs, tokens in and out
+SHAPES = {"1 job": (1, 8, 24), "16 jobs": (16, 4, 8), "prefill": (1, 256, 1)}  # jobs, tokens in and out
 
 
 def checkpoints(model: str) -> dict[str, Path]:
@@ -69,16 +69,16 @@ def divergence(model: str) -> float:
 
 def seconds(engine: Engine, jobs: int, inputs: int, outputs: int, seed: int) -> float:
     prompts = np.random.default_rng([seed, jobs, inputs]).integers(100, 5000, (jobs, inputs)).tolist()
-    started = time.perf_counter()
+    started = time.process_time()
     engine.generate([Request(token_ids=ids, max_new_tokens=outputs, ignore_eos=True) for ids in prompts])
-    return time.perf_counter() - started
+    return time.process_time() - started
 
 
 def main(model: str = DEFAULT_MODEL, *files: str) -> None:
     others = checkpoints(model) | {Path(file).name: file for file in files}
     models = {"--weights q4": (model, "q4")} | {name: (str(path), "stored") for name, path in others.items()}
     engines = {
-        name: Engine(path, weights=weights, kv="q8", draft="off", cache_tokens=4096)
+        name: Engine(path, weights=weights, kv="q8", draft="off", threads=1, cache_tokens=4096)
         for name, (path, weights) in models.items()
     }
     # They take turns, so that a busy moment harms all alike.

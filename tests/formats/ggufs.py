@@ -20,12 +20,12 @@ ARCHITECTURES = {
 }
 
 
-def write_gguf(folder, path, kind="F32", metadata=None, tensors=None):
+def write_gguf(folder, path, kind="F32", metadata=None, tensors=None, **splitting):
     """`metadata` and `tensors` are put over what the checkpoint gives. None removes an entry."""
     config = AutoConfig.from_pretrained(folder)
     name = ARCHITECTURES.get(config.model_type, config.model_type)
     settings = {f"{name}.{key}": value for key, value in _settings(config).items()}
-    writer = gguf.GGUFWriter(path, name)
+    writer = gguf.GGUFWriter(path, name, **splitting)
     for key, value in (settings | _vocabulary(folder, config) | (metadata or {})).items():
         if value is not None:
             value_type = (
@@ -84,7 +84,7 @@ def _settings(config):
         "feed_forward_length": get("intermediate_size") or 4 * config.hidden_size,
         "expert_feed_forward_length": get("moe_intermediate_size"),
         "expert_count": get("num_local_experts", "num_experts"),
-        "expert_used_count": get("num_experts_per_tok"),
+        "expert_used_count": get("num_local_experts", "num_experts") and config.num_experts_per_tok,
         "use_parallel_residual": get("use_parallel_residual"),
         "attn_logit_softcapping": get("attn_logit_softcapping"),
         "final_logit_softcapping": get("final_logit_softcapping"),

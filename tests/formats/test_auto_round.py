@@ -1,5 +1,11 @@
 """GPTQ, AWQ and AutoRound, as auto-round's own layers pack and run them."""
 
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from unittest.mock import MagicMock
+
 import numpy as np
 import pytest
 import torch
@@ -13,8 +19,17 @@ pytestmark = pytest.mark.slow
 GROUP = 32
 
 
+@pytest.fixture(scope="module", autouse=True)
+def auto_round():
+    if not find_spec("auto_round"):
+        pytest.skip("needs `pip install --no-deps auto-round py-cpuinfo`")
+    with pytest.MonkeyPatch.context() as patch:
+        # It imports this large package for calibration, which packing does not use.
+        patch.setitem(sys.modules, "datasets", MagicMock(__spec__=ModuleSpec("datasets", None)))
+        import_module("auto_round")
+
+
 def packed_by_auto_round(layout, bits):
-    pytest.importorskip("auto_round", reason="pip install --no-deps auto-round")
     from auto_round.export.export_to_awq.utils import WQLinear_GEMM
     from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 
@@ -32,6 +47,7 @@ def packed_by_auto_round(layout, bits):
         else:
             module = qlinear_torch if layout == "v2" else qlinear_torch_zp
             layer = module.QuantLinear(bits, GROUP, inputs, outputs, False)
+            layer.device = "cpu"  # which its own callers set
             layer.pack(linear, scales.T, zeros.T, device="cpu")
         return layer.state_dict(), meant.numpy()
 

@@ -84,6 +84,23 @@ def test_a_folder_stands_for_its_only_gguf_file(source, tmp_path):
         Checkpoint.open(str(tmp_path / "third.gguf"))
 
 
+def test_any_numbered_part_of_a_gguf_stands_for_all(source, tmp_path):
+    write_gguf(source, tmp_path / "tiny.gguf", "BF16", split_max_tensors=8)
+    _, second, third = sorted(tmp_path.glob("*.gguf"))
+    np.testing.assert_array_equal(logits(second), logits(source))
+    third.unlink()
+    with pytest.raises(CheckpointError, match=f"{third.name} is missing"):
+        logits(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "chat_template.jinja"])
+def test_an_enormous_small_file_is_not_read(model_copy, name):
+    with (model_copy / name).open("ab") as file:
+        file.truncate(10**9)
+    with pytest.raises(CheckpointError, match=f"{name}: it is larger than 200 MB"):
+        Checkpoint.open(str(model_copy))
+
+
 PEAK = """
 import json, re, sys, pathlib, ml_dtypes
 from treadle.backends import host, loading

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import oracle
+from tiny_adapters import make_adapter
 from tiny_families import make_family
 from tiny_models import edit_json
-from treadle import CheckpointError
+from treadle import CheckpointError, Engine, Request
 from treadle.backends.packing import Format, carry
 from treadle.checkpoint import Checkpoint
 from treadle.checkpoint.codes import Codes, Layout, unpacked
@@ -109,6 +110,19 @@ def test_a_weights_option_only_ever_narrows_codes(source, tmp_path):
         return form.bits, form.carried
 
     assert [gated(4, "q8"), gated(4, "q4"), gated(8, "q4")] == [(4, True), (4, True), (4, False)]
+
+
+@pytest.mark.slow
+def test_an_adapter_runs_over_permuted_codes(source, tmp_path):
+    model, plain = write_quantised(source, tmp_path, PACKERS["exl2, mixed"])
+    adapter = str(make_adapter(tmp_path / "adapter", plain))
+
+    def scores(model, lora):
+        request = Request(token_ids=IDS, prompt_logprobs=True, max_new_tokens=1, lora=lora)
+        return np.array(Engine(model, threads=1).generate([request])[0].prompt_logprobs[1:])
+
+    truth = scores(plain, adapter)
+    assert abs(scores(model, adapter) - truth).mean() < 0.1 * abs(scores(model, None) - truth).mean()
 
 
 def test_an_older_gptq_folder(source, tmp_path):

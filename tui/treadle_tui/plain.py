@@ -14,8 +14,8 @@ from treadle_tui.session import Session
 from treadle_tui.styles import styles_for
 from treadle_tui.terminal import Interruption
 from treadle_tui.text import (
-    NO_TEMPLATE,
     ABSENT,
+    NO_TEMPLATE,
     bytes_done,
     clock,
     counted,

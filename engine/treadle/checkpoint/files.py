@@ -11,6 +11,7 @@ import msgspec
 from treadle.errors import CheckpointError, explained
 
 T = TypeVar("T")
+MOST_BYTES = 200 * 10**6  # several times the largest tokenizers
 
 
 class HubUnreachableError(CheckpointError):
@@ -31,9 +32,16 @@ def reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
         raise CheckpointError(f"cannot read {path}: {error}") from None
 
 
+def read_bytes(path: Path) -> bytes:
+    with reading(path):
+        if path.stat().st_size > MOST_BYTES:
+            raise ValueError(f"it is larger than {MOST_BYTES // 10**6} MB")
+        return path.read_bytes()
+
+
 def read_text(path: Path) -> str:
     with reading(path):
-        return path.read_text(encoding="utf-8-sig")
+        return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
@@ -42,7 +50,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
         return {}
     with reading(path):
         # transformers writes Infinity and NaN, which only the standard library's parser accepts.
-        content = json.loads(path.read_bytes())
+        content = json.loads(read_bytes(path))
     if not isinstance(content, dict):
         raise CheckpointError(f"cannot read {path}: it is not a JSON object")
     return content

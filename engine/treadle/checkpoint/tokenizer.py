@@ -10,7 +10,7 @@ import msgspec
 import tokenizers
 from tokenizers import AddedToken, decoders, pre_tokenizers, processors
 
-from treadle.checkpoint.files import read_json, read_text, reading
+from treadle.checkpoint.files import read_bytes, read_json, read_text, reading
 from treadle.checkpoint.template import ChatTemplate
 from treadle.checkpoint.tokenizer_config import Token, TokenizerConfig
 from treadle.checkpoint.vocabularies import SPLITTINGS, byte_level_bpe, read_sentencepiece, space_decoder
@@ -60,7 +60,7 @@ class Tokenizer:
         )
         with reading(path, Exception):  # the libraries raise no narrower class
             if path.name == "tokenizer.json":
-                serialised = path.read_bytes().removeprefix(BOM_UTF8)
+                serialised = read_bytes(path).removeprefix(BOM_UTF8)
                 backend = tokenizers.Tokenizer.from_buffer(serialised)
                 return cls(backend, read_config(byte_level=b'"ByteLevel"' in serialised), framed=True)
             if path.suffix == ".model":

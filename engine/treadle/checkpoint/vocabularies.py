@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
+from importlib import import_module
 from pathlib import Path
 
 import tokenizers
 from msgspec import Struct
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+from treadle.checkpoint.files import read_bytes
 
 SPACE = "▁"
 LONGEST_MERGED_PIECE = 256
@@ -103,16 +106,15 @@ def sentencepiece_bpe(pieces: Pieces, *, prefixed: bool) -> tokenizers.Tokenizer
 
 
 def read_sentencepiece(path: Path) -> tokenizers.Tokenizer:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
-
-    proto = ModelProto.FromString(path.read_bytes())
+    schema = import_module("sentencepiece.sentencepiece_model_pb2")  # few checkpoints need it
+    proto = schema.ModelProto.FromString(read_bytes(path))
     if not (proto.pieces and proto.HasField("normalizer_spec")):
         raise ValueError("it is no complete SentencePiece model")
     pieces = Pieces(*zip(*((each.piece, each.score, each.type) for each in proto.pieces), strict=True))
     trainer, spec = proto.trainer_spec, proto.normalizer_spec
-    if trainer.model_type == TrainerSpec.BPE:
+    if trainer.model_type == schema.TrainerSpec.BPE:
         model = sentencepiece_bpe(pieces, prefixed=False).model
-    elif trainer.model_type == TrainerSpec.UNIGRAM:
+    elif trainer.model_type == schema.TrainerSpec.UNIGRAM:
         scored = list(zip(pieces.texts, pieces.scores, strict=True))
         model = models.Unigram(scored, trainer.unk_id, trainer.byte_fallback)
     else:

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from treadle.checkpoint.config import Config, normalised
 from treadle.checkpoint.formats.gguf.file import Header
-from treadle.checkpoint.formats.gguf.settings import config_of, read_settings
+from treadle.checkpoint.formats.gguf.settings import ROPE_TENSORS, config_of, read_settings
 from treadle.checkpoint.formats.gguf.vocabulary import read_tokenizer
 from treadle.checkpoint.formats.gguf.weights import as_in_transformers, named_tensors
 from treadle.checkpoint.formats.shards import open_shards
 from treadle.checkpoint.tensors import Tensors
 from treadle.errors import CheckpointError
 
+MOST_ROPE_BYTES = 1 << 14
 SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
@@ -24,6 +25,9 @@ class Gguf:
         stored = open_shards(paths, lambda part: named_tensors(headers[part]))
         if "token_embd.weight" not in stored:
             raise CheckpointError(f"{path}: tensor token_embd.weight is missing")
+        for name in filter(stored.__contains__, ROPE_TENSORS):
+            if stored[name].dtype != "F32" or stored[name].nbytes > MOST_ROPE_BYTES:
+                raise CheckpointError(f"{path}: tensor {name} is no short list of F32")
         self.config: Config = normalised(config_of(family, settings, stored), path)
         self.tokenizer, ends = read_tokenizer(path, metadata)
         self.generation: Config = {"eos_token_id": ends} | {
