@@ -141,6 +141,7 @@ def test_a_named_format(name):
     assert template.render(CHAT) == RENDERED[name]
 
 
+@pytest.mark.slow
 def test_a_base_model_says_that_it_completes_raw_text(model_copy):
     edit_json(model_copy / "tokenizer_config.json", chat_template=None)
 
