@@ -55,6 +55,7 @@ class Linear(Struct, frozen=True, kw_only=True):
     activation: Activation | None = None  # None is silu for a gate, and otherwise nothing
     limit: float = 0
     accumulate: bool = False
+    precise: bool = False  # float weights keep 16 bits, whatever the format of the others
 
 
 class Rotation(Struct, frozen=True):

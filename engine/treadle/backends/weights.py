@@ -22,7 +22,7 @@ from treadle import _cpu
 from treadle._cpu import BLOCK_INPUTS, PANEL_COLUMNS
 from treadle.backends import host
 from treadle.backends.packing import Format, Quantised, carry, in_panel_order, pack, quantise, round_up
-from treadle.backends.program import LOGITS, ROUTES, Attend, Embed, Linear, Program
+from treadle.backends.program import LOGITS, Attend, Embed, Linear, Program
 from treadle.checkpoint import Tensors
 from treadle.checkpoint.codes import Codes, Join, Layout
 from treadle.errors import CheckpointError
@@ -56,9 +56,9 @@ def choose_formats(
 
     def choose(op: Linear) -> Format:
         inputs, is_sensitive = program.buffers[op.source], op.target in sensitive
-        # A router is tiny, and its errors send rows to other experts.
-        chosen = Format.choose("stored" if op.target == ROUTES else weights, inputs, sensitive=is_sensitive)
-        if op.target == LOGITS and tensors.is_quantised:  # in 16 bits it would take much of each step
+        chosen = Format.choose("stored" if op.precise else weights, inputs, sensitive=is_sensitive)
+        # In 16 bits the head would take much of each step.
+        if op.target == LOGITS and tensors.is_quantised and not op.precise:
             chosen = Format(bits=8, group=BLOCK_INPUTS, rotated=True)
         if layout := _layout(op, tensors):
             for own in (

@@ -105,6 +105,7 @@ class Decoder:
                 norm=norm,
                 activation="soft_cap" if design.logit_cap else None,
                 limit=design.logit_cap or 0,
+                precise=design.precise_head,
             )
         )
 
@@ -221,9 +222,12 @@ class Decoder:
                 Linear(source=inner, target=RESIDUAL, weights=(take(down, self._hidden, mixture.width),)),
             )
 
+        # A router is tiny, and its errors send rows to other experts.
         router = take(f"{module}.gate.weight", mixture.experts, self._hidden)
         self._ops += [
-            Linear(source=source, target=self._buffer(ROUTES, mixture.experts), weights=(router,)),
+            Linear(
+                source=source, target=self._buffer(ROUTES, mixture.experts), weights=(router,), precise=True
+            ),
             Experts(
                 experts=tuple(map(expert, range(mixture.experts))),
                 chosen=self._checkpoint.experts_per_token or mixture.chosen,

@@ -137,6 +137,7 @@ class Design(Struct, frozen=True, kw_only=True):
     embedding_width: int | None = None  # if `project_in` and `project_out` lead to and from the layers
     first_position: int = 0  # the row of the positions' table
     unit_head: bool = False  # each of the head's rows is scaled to length 1
+    precise_head: bool = False  # it keeps 16 bits
     logit_cap: float | None = None
 
 

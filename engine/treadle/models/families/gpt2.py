@@ -37,7 +37,8 @@ class Gpt2Config(Config, kw_only=True):
 
 
 def gpt2(checkpoint: Checkpoint) -> Design:
-    return replace(design_of(read(checkpoint, Gpt2Config)), transposed=True)
+    # A few of the head's inputs are far larger than the rest, and 8 bits would drown the others.
+    return replace(design_of(read(checkpoint, Gpt2Config)), transposed=True, precise_head=True)
 
 
 def design_of(config: Gpt2Config) -> Design:
