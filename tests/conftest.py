@@ -1,4 +1,5 @@
 import shutil
+import signal
 
 import pytest
 
@@ -28,3 +29,10 @@ def private_folders(tmp_path_factory):
         patch.setenv("TREADLE_CACHE", str(tmp_path_factory.mktemp("treadle-cache")))
         patch.setenv("TREADLE_DATA", str(tmp_path_factory.mktemp("treadle-data")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def signals_that_children_obey():
+    """Under nohup, or in the background, they are ignored, and every child would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)

@@ -25,7 +25,7 @@ SAMPLERS = Samplers(
         tokenizer=SimpleNamespace(
             size=VOCABULARY,
             special_ids={"</s>": EOS},
-            encode=lambda text, _: [0],
+            encode=lambda text, add_special_tokens: [0],
             decode=lambda ids: "".join(TEXTS.get(token, "a") for token in ids),
         ),
     )

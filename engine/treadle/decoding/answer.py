@@ -1,6 +1,7 @@
 """What a job has generated. Every token, sampled, drafted, forced or from a beam, passes through `commit`."""
 
 from array import array
+from collections.abc import Callable
 from copy import copy
 
 from treadle._cpu import NO_TOKEN_ALLOWED
@@ -16,10 +17,17 @@ LOOP_REPEATS = 3
 
 
 class Answer:
+    __slots__ = (
+        "_bans", "_least", "_loop_window", "_most", "_stop_tokens", "_stop_when", "_stream", "drafted",
+        "error", "excluded", "finish_reason", "grammar", "held", "logprobs", "outcomes", "stopper",
+        "taken_back", "texts", "times", "tokens",
+    )  # fmt: skip
+
     def __init__(
         self, request: Request, stop_tokens: frozenset[int], stream: TextStream, grammar: Grammar | None
     ):
-        self._request = request
+        self._least, self._most = request.min_new_tokens, request.max_new_tokens
+        self._loop_window, self._stop_when = request.loop_window, request.stop_when
         self._stop_tokens = stop_tokens
         self._stream = stream
         self._bans = Bans(tuple(listed(request.banned_strings))) if request.banned_strings else None
@@ -51,7 +59,7 @@ class Answer:
         """True if the token is kept and more may follow. Otherwise the answer has ended or was rewound."""
         if token < 0 or token in self._stop_tokens:
             return self._end_without(token, outcome)
-        request, stream, bans, grammar = self._request, self._stream, self._bans, self.grammar
+        stream, bans, grammar = self._stream, self._bans, self.grammar
         before = stream.copy() if bans else stream
         self.tokens.append(token)
         self.logprobs.append(logprob)
@@ -59,7 +67,7 @@ class Answer:
         if outcome:
             self.outcomes.append(outcome)
         count = len(self.tokens)
-        self.texts.append(stream.push(token, count >= request.min_new_tokens))
+        self.texts.append(stream.push(token, count >= self._least))
         if bans:
             banned = bans.push(stream.new, before)
             self.held = len(bans.held)
@@ -69,15 +77,11 @@ class Answer:
             return self.end("error", grammar.error) if grammar.error else self.end("grammar")
         if stream.stopped:
             return self.end("stop_string")
-        if (
-            request.loop_window
-            and count >= request.min_new_tokens
-            and _loops(self.tokens, request.loop_window)
-        ):
+        if self._loop_window and count >= self._least and _loops(self.tokens, self._loop_window):
             return self.end("loop")
-        if request.stop_when and not self._ask_callback():
+        if self._stop_when and not self._ask(self._stop_when):
             return False
-        return count < request.max_new_tokens or self.end("length")
+        return count < self._most or self.end("length")
 
     def end(self, reason: FinishReason, error: str | None = None) -> bool:
         self.finish_reason, self.error, self.held = reason, error, 0
@@ -116,10 +120,9 @@ class Answer:
             self.grammar.rewind(count)
         return False
 
-    def _ask_callback(self) -> bool:
-        assert self._request.stop_when
+    def _ask(self, stop_when: Callable[[str, list[int]], object]) -> bool:
         try:
-            stop = bool(self._request.stop_when("".join(self.texts), self.tokens.tolist()))
+            stop = bool(stop_when("".join(self.texts), self.tokens.tolist()))
         except Exception as error:
             return self.end("error", f"`stop_when` raised {error!r}")
         return self.end("callback") if stop else True

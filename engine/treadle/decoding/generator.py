@@ -185,7 +185,7 @@ class Generator:
             if job.notices:
                 accepted += sum(notice.accepted for notice in job.notices if type(notice) is Drafted)
                 events += job.notices
-                job.notices.clear()
+                job.notices = ()
             if job.choosing:
                 events.append(reports.progress(job, now))
             if job.answer.finish_reason:

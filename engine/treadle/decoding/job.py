@@ -20,6 +20,8 @@ from treadle.scheduling.queue import Group
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+NO_TOKENS = frozenset[int]()
+
 
 class Prepared(Struct, frozen=True):
     request: Request  # resolved: preparing it again changes nothing
@@ -33,6 +35,15 @@ class Prepared(Struct, frozen=True):
 
 class Job(Group):
     """It has one sequence, and under guidance a second that continues the negative prompt."""
+
+    # A step evicts every job from the processor's caches, so what a job touches is kept close together.
+    __slots__ = (
+        "_forcing", "_prompts", "_sampler", "_steered", "_steering", "_vocabulary", "_weights",
+        "accepted_draft_tokens", "adapter", "admitted", "answer", "answered", "cached_tokens", "choosing",
+        "discarded", "draft", "draft_rates", "draft_source", "draft_steps", "draft_tokens", "healed", "id",
+        "new_tokens", "notices", "occurrence", "outputs", "paused_s", "preemptions", "prefilling", "prompt",
+        "prompt_tokens", "released", "request", "scores", "shown", "stop_tokens", "tells_tokens",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -66,9 +77,9 @@ class Job(Group):
         self.outputs = 0
         self.choosing = False  # whether it ends in new tokens
 
-        self.stop_tokens = frozenset(stop for stop in request.stop if isinstance(stop, int))
-        if not request.ignore_eos:
-            self.stop_tokens |= vocabulary.eos_ids
+        self.stop_tokens = NO_TOKENS if request.ignore_eos else vocabulary.eos_ids
+        if own_stops := [stop for stop in request.stop if isinstance(stop, int)]:
+            self.stop_tokens = self.stop_tokens.union(own_stops)
         self._sampler = samplers.make(
             request,
             prompt_tokens=self.prompt_tokens,
@@ -86,7 +97,7 @@ class Job(Group):
         self.shown = 0  # entries of the answer's texts
         self.answered = False
         self.tells_tokens = bool(trace or request.logprobs or request.top_logprobs)
-        self.notices: list[Drafted | Rewound] = []  # until the generator takes them
+        self.notices: tuple[Drafted | Rewound, ...] = ()  # until the generator takes them
         # Of each token that was known before it was computed, as far as they are asked for.
         self.scores: list[tuple[float, Outcome | None]] = []
         if request.prompt_logprobs or self.tells_tokens:
@@ -150,9 +161,8 @@ class Job(Group):
     def _new_answer(self, prepared: Prepared, vocabulary: Vocabulary) -> Answer:
         request, grammar = self.request, None
         skipped = 0 if prepared.healed is None else len(vocabulary.pieces[prepared.healed])
-        stream = TextStream(
-            vocabulary.pieces, [stop for stop in request.stop if isinstance(stop, str)], skipped
-        )
+        stops = tuple(stop for stop in request.stop if isinstance(stop, str))
+        stream = TextStream(vocabulary.pieces, stops, skipped)
         if prepared.constraint:
             prefix = request.forced_prefix is not None
             grammar = Grammar(prepared.constraint, vocabulary, self.stop_tokens, prefix=prefix)
@@ -207,11 +217,9 @@ class Job(Group):
         scores = self.scores[-len(forced) :] or [unscored] * len(forced)
         for token, (logprob, outcome) in zip(forced, scores, strict=True):
             if not answer.commit(token, logprob, outcome, 0):
-                return (
-                    False
-                    if answer.finish_reason
-                    else answer.end("error", "`forced_tokens` has a banned string")
-                )
+                if not answer.finish_reason:
+                    answer.end("error", "`forced_tokens` has a banned string")
+                return False
         answer.settle()
         return True
 
@@ -248,14 +256,15 @@ class Job(Group):
         if draft:
             self._count_draft(before, accepted, sampled[row])
         if not (going or answer.finish_reason):
-            text = self._vocabulary.pieces.decode(answer.taken_back.tolist())
-            self.notices.append(Rewound(self.number, len(answer.tokens), text))
+            text = self._vocabulary.pieces.decode(answer.taken_back)
+            self.notices += (Rewound(self.number, len(answer.tokens), text),)
             self._rebuild(pool, accepted)
-        elif self.request.endless and going and self._discards() != self.discarded:
+        elif self._steered and going and self._discards() != self.discarded:
             self._rebuild(pool, accepted)
         else:
+            kept = answer.tokens[before:]
             for sequence in self.sequences:
-                sequence.tokens += answer.tokens[before:]
+                sequence.tokens += kept
                 pool.advance(sequence, sequence.stop + accepted)
 
     def _count_draft(self, place: int, accepted: int, instead: int) -> None:
@@ -268,7 +277,7 @@ class Job(Group):
         spelling, (token_s, row_s) = self._vocabulary.pieces.spelling, self.draft_rates
         pieces, saved_s = list(map(spelling, draft)), accepted * token_s - len(draft) * row_s
         chosen = spelling(instead) if instead >= 0 else ""
-        self.notices.append(Drafted(self.number, self.draft_source, pieces, accepted, chosen, saved_s))
+        self.notices = (Drafted(self.number, self.draft_source, pieces, accepted, chosen, saved_s),)
 
     def _discards(self) -> int:
         """How many tokens endless generation has dropped. The number of tokens alone decides it."""

@@ -9,9 +9,10 @@ from treadle.events import Generated, Provenance, Result, TopLogprobs
 def progress(job: Job, now: float) -> Generated:
     start, first, job.answered = job.shown, not job.answered, True
     text = job.take_text()
-    request, answer, held = job.request, job.answer, ""
-    if not text or request.stop or job.shown < len(answer.texts):
-        held = "".join(answer.texts[job.shown :]) + answer.unfinished_text()
+    answer = job.answer
+    held = answer.unfinished_text()
+    if job.shown < len(answer.texts):
+        held = "".join(answer.texts[job.shown :]) + held
     tokens = _tokens(job, start) if job.tells_tokens else ()
     return Generated(
         job.number,

@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from treadle import _cpu
 from treadle.checkpoint import Checkpoint
+from treadle.decoding.text import Pieces
 from treadle.request import Request
 
 _FAILURES = {
@@ -72,11 +73,8 @@ class Samplers:
 
     @cached_property
     def _texts(self) -> list[str]:
-        """Each token's text in the middle of a text, since some decoders strip a leading space."""
-        decode = self._tokenizer.decode
-        lead = self._tokenizer.encode("a", False)
-        skipped = len(decode(lead))
-        return [decode([*lead, token])[skipped:] for token in range(self.vocabulary)]
+        pieces = Pieces(self._tokenizer)
+        return [pieces.decode([token]) for token in range(self.vocabulary)]
 
     def _find_special_or_with(self, strings: tuple[str, ...]) -> _cpu.TokenSet:
         """Special tokens and those that contain a string, or else the last token of its encoding."""

@@ -1,6 +1,6 @@
 """Tokens to text, one at a time: whole characters only, and nothing from a stop string on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from treadle.checkpoint import Tokenizer
 
@@ -23,8 +23,8 @@ class Pieces(dict[int, str]):
         """A special token has no text in an answer, and is shown by its name."""
         return self[token] or self._tokenizer.decode([token], skip_special_tokens=False)
 
-    def decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(self._anchor + tokens)[self._anchor_length :]
+    def decode(self, tokens: Iterable[int]) -> str:
+        return self._tokenizer.decode([*self._anchor, *tokens])[self._anchor_length :]
 
 
 class TextStream:
@@ -44,7 +44,7 @@ class TextStream:
         self._pieces = pieces
         self._stops = stops
         self._skipped = skipped
-        self._unfinished: list[int] = []  # tokens whose text ends inside a character
+        self._unfinished: tuple[int, ...] = ()  # tokens whose text ends inside a character
         self._unfinished_shown = 0  # the whole characters before it
         self._held = ""  # the possible start of a stop string
         self.new = ""  # the characters that the last token completed
@@ -52,7 +52,7 @@ class TextStream:
 
     def copy(self) -> "TextStream":
         twin = TextStream(self._pieces, self._stops, self._skipped)
-        twin._unfinished, twin._unfinished_shown = self._unfinished.copy(), self._unfinished_shown
+        twin._unfinished, twin._unfinished_shown = self._unfinished, self._unfinished_shown
         twin._held = self._held
         return twin
 
@@ -70,14 +70,16 @@ class TextStream:
         """What was held back, once no more tokens will come."""
         if self.stopped:
             return ""
+        if not self._unfinished:
+            return self._held
         return self._held + self._pieces.decode(self._unfinished)[self._unfinished_shown :]
 
     def _whole_characters(self, token: int) -> str:
-        self._unfinished.append(token)
+        self._unfinished += (token,)
         text = self._pieces.decode(self._unfinished)
         whole, shown = text.rstrip(BROKEN), self._unfinished_shown
         if whole and whole == text:
-            self._unfinished, self._unfinished_shown = [], 0
+            self._unfinished, self._unfinished_shown = (), 0
         else:
             self._unfinished_shown = max(len(whole), shown)
         return whole[shown:]

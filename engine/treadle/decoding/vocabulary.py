@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 Masks = NDArray[np.int32]  # [rows, words], as in `Steering`
+# Where a constraint allows all tokens of one of these shapes, they need not be tried one by one.
+WORD_SLICES = ("[a-z]+", " [a-z]+", "[a-z ]+", "[a-zA-Z ]+")
 
 
 class Vocabulary:
@@ -31,8 +33,9 @@ class Vocabulary:
         from llguidance import LLTokenizer  # few runs need it
 
         eos_ids = sorted(token for token in self.eos_ids if token < self.size)
+        slices = [*LLTokenizer.general_slices(), *WORD_SLICES]
         try:
-            return LLTokenizer(self._tokenizer.serialised(), eos_token=eos_ids or None)
+            return LLTokenizer(self._tokenizer.serialised(), eos_token=eos_ids or None, slices=slices)
         except ValueError as error:
             raise RequestError(
                 f"constraints and `token_healing` cannot use this tokenizer: {error}"

@@ -11,6 +11,8 @@ from treadle.scheduling.pages import Sequence
 class Group:
     """A job's sequences. They start and are preempted together, and reach their ends in the same step."""
 
+    __slots__ = ("number", "passed_over", "preempted", "priority", "reason", "sequences", "width")
+
     def __init__(self, number: int, sequences: list[Sequence], *, width: int = 1, priority: int = 0):
         self.number = number
         self.sequences = sequences
