@@ -148,6 +148,19 @@ def test_an_inspection_says_how_each_token_came(engine):
     assert drafted.count("drafted") == results[-1].accepted_draft_tokens > 0
 
 
+def test_any_beam_can_be_inspected(engine):
+    unlikely = Request(prompt="Hi", num_beams=16, n=16, max_new_tokens=1)
+    ending = Request(
+        prompt="Hi", num_beams=4, sampling=Sampling(allowed_tokens=[2, 81, 82]), max_new_tokens=30
+    )
+    *_, last, stopped = run(engine, [unlikely, replace(ending, length_penalty=0.5)])
+    assert stopped.finish_reason == "stop_token"
+    for result in (last, stopped):
+        inspection = engine.inspect(result)
+        assert inspection.error is None
+        assert [each.token for each in inspection.tokens if each.origin != "stop"] == result.token_ids
+
+
 def test_drafts_held_text_and_rewinds_are_told(engine):
     sampling = replace(LETTERS, temperature=50, top_p=1)
     request = replace(REQUESTS[0], banned_strings="aba", stop="cccccc", sampling=sampling)

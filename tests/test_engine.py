@@ -208,6 +208,7 @@ def test_a_worker_runs_a_long_queue_and_cancels_in_it(tiny_model):
 
 def test_a_worker_keeps_a_huge_queue_to_itself_but_not_what_is_urgent(tiny_model):
     worker = Worker(tiny_model, Options(max_batch=2))
+    worker.submit(replace(HELLO, prompt="Later", priority=-1, max_new_tokens=500, ignore_eos=True))
     jobs = [worker.submit(replace(HELLO, max_new_tokens=500, ignore_eos=True)) for _ in range(20_000)]
     worker.cancel(jobs[-1])
     urgent = worker.submit(replace(HELLO, priority=1))

@@ -90,6 +90,7 @@ def test_narrow_formats_stay_close(variant, executor, weights, kv, limit, open_e
     assert 1e-5 < oracle.divergence(truth, logits).mean() < limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["reference", _cpu.instruction_sets()[0]])
 def test_a_real_model_is_within_its_budget_over_1500_tokens(smol, long_text, executor, open_engine):
     ids, truth = long_text

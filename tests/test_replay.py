@@ -14,7 +14,7 @@ SAMPLINGS = [
     Sampling(temperature=0, repetition_penalty=1.1),
     Sampling(temperature=0.9, top_k=0, top_p=0.9, min_p=0.02, repetition_penalty=1.05),
 ]
-SETUPS = [("smol", _cpu.instruction_sets()[0], "stored", "f16")] + [
+SETUPS = [pytest.param(("smol", _cpu.instruction_sets()[0], "stored", "f16"), marks=pytest.mark.slow)] + [
     ("tiny", instruction_set, weights, kv)
     for instruction_set in _cpu.instruction_sets()
     for weights, kv in [("stored", "f16"), ("q8", "q8"), ("q4", "q6"), ("q4", "q4")]

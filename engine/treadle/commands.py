@@ -67,6 +67,10 @@ class Configure(Struct, frozen=True, kw_only=True):
     max_batch: int | None = None
     drafts: bool | None = None
 
+    def __post_init__(self) -> None:
+        if self.max_batch is not None and self.max_batch < 1:
+            raise OptionError("`max_batch` must be at least 1")
+
 
 class Inspect(Struct, frozen=True, kw_only=True):
     """Recomputes a job's candidates. The answer is an `Inspection` with the same `key`.

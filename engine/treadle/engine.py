@@ -164,10 +164,9 @@ class Engine:
         with self._lock:
             return self._generator.cache_map()
 
-    @property
-    def waiting(self) -> int:
-        """How many jobs are in the queue."""
-        return self._generator.waiting
+    def waiting(self, priority: int) -> int:
+        """How many jobs of this priority or a higher one are in the queue."""
+        return self._generator.scheduler.waiting.count_from(priority)
 
     @property
     def busy(self) -> bool:

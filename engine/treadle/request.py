@@ -96,7 +96,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
     def samples(self) -> list[Self]:
         """One request for each job that this one makes."""
-        if self.choice is not None or type(self.n) is not int or not 1 < self.n <= MOST_SAMPLES:
+        if self.choice is not None or not hasattr(self.n, "__index__") or not 1 < self.n <= MOST_SAMPLES:
             return [self]
         return [msgspec.structs.replace(self, choice=choice) for choice in range(self.n)]
 

@@ -1,13 +1,12 @@
 """The engine's thread: commands in, events out."""
 
-import math
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from treadle.backlog import Backlog, Occurrences
 from treadle.clock import Clock
 from treadle.commands import Command
 from treadle.errors import TreadleError
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 
 # Tokenising a long queue happens between steps, so that it never holds up the running jobs for long.
 SUBMISSIONS_PER_STEP = 128
-# With this many jobs in the engine's queue, the rest stay here, where they cost no time or memory.
+# With this many jobs ahead of it in the engine's queue, a job stays here, where it costs next to nothing.
 ENOUGH_WAITING = 1024
 # A stalled download cannot be interrupted; the thread is a daemon, so it does not keep the process alive.
 # Native code must be waited for, since the process would abort if it ended inside a call.
@@ -40,10 +39,10 @@ class Worker:
 
     def __init__(self, model: str, options: Options):
         self._commands = threading.Condition()
-        self._submissions: OrderedDict[int, tuple[Request | Unreadable, float]] = OrderedDict()
+        self._backlog = Backlog()
+        self._occurrences = Occurrences()
         self._submitted = 0
         self._urgent: list[int] = []  # jobs that the engine must get out of turn
-        self._lowest_priority = math.inf  # of the jobs so far
         self._orders: list[Order] = []
         self._debugging: list[Command] = []
         self._clock = Clock()
@@ -59,11 +58,7 @@ class Worker:
             first, now = self._submitted + 1, self._clock.now()
             for sample in request.samples():
                 self._submitted += 1
-                self._submissions[self._submitted] = sample, now
-            if isinstance(priority := getattr(request, "priority", 0), int):
-                self._lowest_priority = min(self._lowest_priority, priority)
-                if priority > self._lowest_priority:
-                    self._urgent += range(first, self._submitted + 1)
+                self._backlog.add(self._submitted, self._occurrences.counted(sample), now)
             self._commands.notify()
             return first
 
@@ -130,24 +125,26 @@ class Worker:
 
     def _obey(self, engine: "Engine", stepper: "Stepper") -> bool:
         """Sleeps until there is work, and hands commands to the engine. False once closed."""
-        room = ENOUGH_WAITING - engine.waiting
         with self._commands:
-            while not (self._urgent or self._debugging or (self._submissions and room > 0)):
+            while not (self._urgent or self._debugging or self._room(engine) > 0):
                 if self._closing or (engine.busy and not stepper.halted):
                     return not self._closing
                 self._commands.wait()
-            commands, orders, urgent = self._debugging, self._orders, self._urgent
+            commands, orders = self._debugging, self._orders
+            due = self._backlog.take_next(self._room(engine)) + self._backlog.take(self._urgent)
             self._debugging, self._orders, self._urgent = [], [], []
-            waiting = self._submissions
-            due = [waiting.popitem(last=False) for _ in range(min(len(waiting), room, SUBMISSIONS_PER_STEP))]
-            due += [(job, waiting.pop(job)) for job in urgent if job in waiting]
-        for job, (request, released) in due:
+        for job, request, released in due:
             engine.submit(request, released=max(released, engine.ready.time), number=job)
         for order in orders:
             order(engine)
         for command in commands:
             self._outbox.publish(stepper.obey(command))
         return not self._closing
+
+    def _room(self, engine: "Engine") -> int:
+        if (priority := self._backlog.next_priority()) is None:
+            return 0
+        return min(ENOUGH_WAITING - engine.waiting(priority), SUBMISSIONS_PER_STEP)
 
     def _report_loading(self, progress: Loading) -> None:
         self._native = progress.stage == "load"

@@ -79,7 +79,9 @@ def trial(tmp_path_factory):
             expected += results
         else:
             assert len(controls) > 1 and (
-                "cannot be used" in results[0].error or "no effect" in results[0].error
+                "cannot be used" in results[0].error
+                or "no effect" in results[0].error
+                or "must complete" in results[0].error
             )
     assert len(requests) > 130
     return folder, requests, outputs(expected)
@@ -158,6 +160,7 @@ def test_beams_that_fill_the_cache_are_shortened_and_still_finish(tiny_model):
         ({"logit_bias": {"70000": 1}}, ["logit_bias"]),
         ({"banned_strings": [""]}, ["banned_strings"]),
         ({"choice": 1}, ["choice", "n"]),
+        ({"token_healing": True, "forced_tokens": [500]}, ["token_healing", "forced_tokens"]),
         ({"lora": "no/such/folder"}, ["lora"]),
     ],
 )

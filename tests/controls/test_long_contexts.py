@@ -26,6 +26,12 @@ def test_a_prompt_is_cut_only_when_asked(short):
     assert run(short, [Request.from_fields(fitted.request)])[0].token_ids == fitted.token_ids
 
 
+def test_a_negative_prompt_is_cut_like_the_prompt(short):
+    chat = [{"role": role, "content": "word " * 90} for role in ("user", "assistant", "user")]
+    request = Request(messages=chat, negative_prompt="x", truncate_prompt_tokens=40, max_new_tokens=5)
+    assert run(short, [request])[0].finish_reason == "length"
+
+
 def test_a_huge_prompt_keeps_its_bos_and_its_end(short):
     text = "".join(f"word {number} " for number in range(9000))
     [result] = run(short, [Request(prompt=text, raw=True, add_bos=True, truncate_prompt_tokens=-1)])

@@ -51,6 +51,13 @@ def test_overlapping_bans_never_appear(tiny, eager_drafts):
     assert result.logprobs == pytest.approx(logprobs.tolist(), abs=1e-3)
 
 
+def test_a_ban_takes_back_a_whole_character(real):
+    request = replace(COUNTING, prompt="a 🦜 b 🦜 c 🦜 d 🦜 e", max_new_tokens=4)
+    free, banned = run(real, [request, replace(request, banned_strings="🦜")])
+    assert "🦜" in free.text and len(real.encode(" 🦜")) > 1
+    assert banned.token_ids[0] != free.token_ids[0]
+
+
 def test_bans_work_inside_a_grammar(tiny, eager_drafts):
     request = Request(prompt="Hi", choices=["yes", "no", "maybe"], banned_strings=["YES", "maybe"], n=8)
     assert {result.text for result in run(tiny, [request])} == {"no"}

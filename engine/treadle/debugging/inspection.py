@@ -71,7 +71,7 @@ def inspect(assembly: Assembly, order: Inspect) -> Inspection:
         request, order = _completed(assembly, order)
         job = assembly.make_job(0, replace(request, stop_when=None, occurrence=0), 0, trace=CANDIDATES)
         tokens = list(order.token_ids)
-        rewinds = _replay(assembly, job, tokens, to_its_stop=order.finish_reason == "stop_token")
+        rewinds = _replay(assembly, job, tokens, order.finish_reason)
     except RequestError as error:
         return Inspection(order.key, error=str(error))
     answer, pieces = job.answer, assembly.preparer.vocabulary.pieces
@@ -101,16 +101,23 @@ def _completed(assembly: Assembly, order: Inspect) -> tuple[Request, Inspect]:
     return live.request, replace(order, token_ids=live.answer.tokens.tolist(), drafted=live.answer.drafted)
 
 
-def _replay(assembly: Assembly, job: Job, tokens: list[int], *, to_its_stop: bool) -> list[Rewound]:
-    live = assembly.generator
+def _replay(assembly: Assembly, job: Job, tokens: list[int], finish_reason: str | None) -> list[Rewound]:
+    live, request = assembly.generator, job.request
+    # A search goes on past the end of its winner.
+    searched = max(request.num_beams, request.beams) > 1 and finish_reason not in {
+        None,
+        "cancelled",
+        "callback",
+    }
+    to_its_end = searched or finish_reason == "stop_token"
     with ExitStack() as restore:
         pool = _Loan(live.scheduler.pool, job, lambda page: restore.callback(live.backend.save_page(page)))
         generator = Generator(
             live.backend, _Recital(tokens), assembly.ready.engine, pool, assembly.options, live.clock
         )
         generator.add(job)
-        while generator.has_work and job.new_tokens <= len(tokens):
-            if job.answer.tokens.tolist() == tokens and not to_its_stop and not job.scoring:
+        while generator.has_work and (searched or job.new_tokens <= len(tokens)):
+            if job.answer.tokens.tolist() == tokens and not to_its_end and not job.scoring:
                 break
             generator.step()
     return [event for event in generator.events if type(event) is Rewound]

@@ -69,7 +69,7 @@ class Answer:
         count = len(self.tokens)
         self.texts.append(stream.push(token, count >= self._least))
         if bans:
-            banned = bans.push(stream.new, before)
+            banned = bans.push(before, stream)
             self.held = len(bans.held)
             if banned:
                 return self._rewind(count - banned[0], banned[1])

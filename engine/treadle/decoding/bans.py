@@ -38,19 +38,19 @@ class Bans:
         twin.held = self.held.copy()
         return twin
 
-    def push(self, new: str, before: TextStream) -> tuple[int, TextStream] | None:
-        """Takes a token's text. If it completes a ban: how many tokens go, and the stream before them."""
-        new = new.casefold()
+    def push(self, before: TextStream, after: TextStream) -> tuple[int, TextStream] | None:
+        """Takes a token. If it completes a ban: how many tokens go, and the stream before them."""
+        new = after.new.casefold()
         self.held.append(Checkpoint(before, self._partial, len(new)))
         text, self._partial = self._partial + new, ""
         for ending, complete in self._matches(text):
             if complete:
-                count = self._tokens_in(len(ending))
+                count = self._tokens_in(len(ending), after)
                 stream, self._partial, _ = self.held[-count]
                 del self.held[-count:]
                 return count, stream
             self._partial = self._partial or ending
-        del self.held[: len(self.held) - self._tokens_in(len(self._partial))]
+        del self.held[: len(self.held) - self._tokens_in(len(self._partial), after)]
         return None
 
     def _matches(self, text: str) -> Iterator[tuple[str, bool]]:
@@ -64,10 +64,11 @@ class Bans:
             elif place < len(bans) and bans[place].startswith(ending):
                 yield ending, False
 
-    def _tokens_in(self, characters: int) -> int:
-        """Of those held. After a rewind, a match may start in text that has been shown."""
+    def _tokens_in(self, characters: int, stream: TextStream) -> int:
+        """Of those held, from the start of a character. After a rewind, a match may start in shown text."""
         count = 0
-        while characters > 0 and count < len(self.held):
+        while (characters > 0 or stream.inside_a_character) and count < len(self.held):
             count += 1
-            characters -= self.held[-count].characters
+            stream, _, added = self.held[-count]
+            characters -= added
         return count

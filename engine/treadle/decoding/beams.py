@@ -140,8 +140,14 @@ class WholeSequenceSearch(Search):
         if ended and (
             not live or (full and (request.early_stopping or live[0].score / length <= ended[-1].score))
         ):
-            return [], ended[min(request.choice or 0, len(ended) - 1)]
+            return [], self._ranked(request.choice or 0)
         return live, None
+
+    def _ranked(self, rank: int) -> Beam:
+        if rank < len(self._ended):
+            return self._ended[rank]
+        self.answer.end("error", f"the search found only {len(self._ended)} of the `n` answers")
+        return Beam(self.answer)
 
 
 class LookAheadSearch(Search):

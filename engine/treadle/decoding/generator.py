@@ -52,10 +52,6 @@ class Generator:
     def has_work(self) -> bool:
         return len(self.jobs) > len(self._paused)
 
-    @property
-    def waiting(self) -> int:
-        return len(self.jobs) - len(self._paused) - len(self.scheduler.running)
-
     def add(self, job: Job) -> None:
         self.jobs[job.number] = job
         self.scheduler.add(job)

@@ -62,6 +62,8 @@ class Compiler:
                 usual = threading.stack_size(STACK_BYTES)
                 try:
                     matcher = thread.submit(self._compile, field, source)
+                except RuntimeError as error:
+                    raise RequestError(f"there is no memory to compile `{field}`: {error}") from None
                 finally:
                     threading.stack_size(usual)
             return matcher.result()

@@ -50,6 +50,10 @@ class TextStream:
         self.new = ""  # the characters that the last token completed
         self.stopped = False
 
+    @property
+    def inside_a_character(self) -> bool:
+        return bool(self._unfinished)
+
     def copy(self) -> "TextStream":
         twin = TextStream(self._pieces, self._stops, self._skipped)
         twin._unfinished, twin._unfinished_shown = self._unfinished, self._unfinished_shown

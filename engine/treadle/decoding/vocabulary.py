@@ -48,7 +48,7 @@ class Vocabulary:
         """A special token, or a part of a character, is the start of no other token."""
         return bool(self.pieces[token]) and BROKEN not in self.pieces[token]
 
-    def extensions(self, token: int) -> Iterable[int]:
+    def extensions(self, token: int) -> list[int]:
         """The tokens whose text starts with this one's."""
         start, spellings = self.for_grammars.decode_bytes([token]), self._spellings
         following = (spellings[place] for place in range(bisect_left(spellings, (start,)), len(spellings)))

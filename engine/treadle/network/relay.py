@@ -3,7 +3,6 @@
 import asyncio
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from treadle.backlog import Occurrences
 from treadle.errors import TreadleError
 from treadle.events import Event, Failed, Source
 from treadle.outbox import Outbox
@@ -36,7 +36,7 @@ class Relay(Source):
         self._outbox = Outbox()
         self._numbering = threading.Lock()
         self._submitted = 0
-        self._occurrences: Counter[tuple[bytes, int]] = Counter()
+        self._occurrences = Occurrences()
         self._unix_offset = time.time() - time.perf_counter()
         self._loop = asyncio.new_event_loop()
         self._inbox: asyncio.Queue[Callable[[], None]] = asyncio.Queue()
@@ -93,12 +93,7 @@ class Relay(Source):
         self._outbox.publish(events)
 
     def _identified(self, request: Request | Unreadable) -> Request | Unreadable:
-        request = replace(request, number=request.number or self._submitted)
-        if isinstance(request, Unreadable) or request.occurrence is not None:
-            return request
-        key = request.identity(), request.choice or 0
-        self._occurrences[key] += 1
-        return replace(request, occurrence=self._occurrences[key] - 1)
+        return self._occurrences.counted(replace(request, number=request.number or self._submitted))
 
     def _post(self, method: Callable[..., None], *arguments: Any) -> None:
         with suppress(RuntimeError):  # the loop has closed

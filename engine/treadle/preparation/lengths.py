@@ -18,9 +18,9 @@ class Limits:
         return f"{self._limited_by} of {self.capacity} tokens"
 
     def fit(
-        self, request: Request, token_ids: list[int], negative_tokens: int, *, has_bos: bool
+        self, request: Request, token_ids: list[int], negative_ids: list[int], *, has_bos: bool
     ) -> dict[str, Any]:
-        """Cuts `token_ids` if the request asks for that, and returns the fields that lengths resolve."""
+        """Cuts the prompts if the request asks for that, and returns the fields that lengths resolve."""
         window = request.context_window or self.capacity
         if window > self.capacity:
             raise RequestError(f"`context_window` ({window}) does not fit in {self}")
@@ -31,9 +31,10 @@ class Limits:
                 most = window - 1 if request.endless else max(window - request.max_new_tokens, window // 2)
             if keep >= most:
                 raise RequestError(f"`keep` ({keep}) leaves no room in a prompt of {most} tokens")
-            del token_ids[keep : max(keep, len(token_ids) - most + keep)]
+            for ids in (token_ids, negative_ids):
+                del ids[keep : max(keep, len(ids) - most + keep)]
             fields |= {"truncate_prompt_tokens": most, "keep": keep}
-        if (longest := max(len(token_ids), negative_tokens)) >= window:
+        if (longest := max(len(token_ids), len(negative_ids))) >= window:
             which = "negative prompt" if longest > len(token_ids) else "prompt"
             space = f"`context_window` ({window})" if request.context_window else self
             raise RequestError(
@@ -50,7 +51,7 @@ class Limits:
         room = min(request.max_new_tokens, window - longest)
         if request.width > 1 and self._cache_tokens is not None:
             pages = -(-self._cache_tokens // PAGE_TOKENS)
-            room = min(room, _room_in(pages, request, len(token_ids), negative_tokens))
+            room = min(room, _room_in(pages, request, len(token_ids), len(negative_ids)))
             if room < 1:
                 raise RequestError(
                     f"{request.width} sequences from a prompt of {len(token_ids)} tokens do not fit in "

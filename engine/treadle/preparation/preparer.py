@@ -49,9 +49,14 @@ class Preparer:
         healed = None
         if request.token_healing and len(token_ids) > 1 and self.vocabulary.can_heal(token_ids[-1]):
             healed = token_ids.pop()
+            extensions = self.vocabulary.extensions(healed)
+            if request.forced_tokens and request.forced_tokens[0] not in extensions:
+                raise RequestError(
+                    "with `token_healing`, `forced_tokens` must complete the prompt's last token"
+                )
         negative_ids = self._negative(request, token_ids, healed)
         has_bos = token_ids[0] == self._tokenizer.bos_id
-        fields = self._limits.fit(request, token_ids, len(negative_ids or ()), has_bos=has_bos)
+        fields = self._limits.fit(request, token_ids, negative_ids or [], has_bos=has_bos)
         constraint = self._compiler.compile(request)
 
         identity, occurrence = request.identity(), request.occurrence

@@ -40,7 +40,7 @@ class Prompts:
         else:
             raw = request.raw or request.token_ids is not None
             request = replace(request, prompt=request.negative_prompt, token_ids=None, raw=raw)
-        return self.render(replace(request, truncate_prompt_tokens=None))[1] or token_ids[-1:]
+        return self.render(request)[1] or token_ids[-1:]
 
     def _encode_raw(self, text: str, request: Request) -> list[int]:
         token_ids = self._encode(text, request, add_special_tokens=request.add_bos is None)

@@ -44,6 +44,9 @@ class Queue(Generic[G]):
     def __iter__(self) -> Iterator[G]:
         return chain.from_iterable(self._lanes[priority] for priority in sorted(self._lanes, reverse=True))
 
+    def count_from(self, priority: int) -> int:
+        return sum(len(lane) for each, lane in self._lanes.items() if each >= priority)
+
     def add(self, group: G, *, first: bool = False) -> None:
         lane = self._lanes.setdefault(group.priority, OrderedDict())
         lane[group] = None

@@ -75,7 +75,7 @@ void Chain::run(std::initializer_list<Stage> stages) {
 }
 
 void Chain::explain() {
-    choice_.trace = trace_->fates(choice_.token);
+    choice_.trace = trace_->fates(choice_);
     for (Fate& each : choice_.trace) each.logprob = own_logprob(each.token);
     std::ranges::stable_sort(choice_.trace, std::greater(), &Fate::logprob);
 }

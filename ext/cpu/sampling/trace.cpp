@@ -21,10 +21,11 @@ void Trace::finish(const Scores& scores, float sharpness) {
     for (Candidate each : scores.best(count_)) shown_.push_back(each);
 }
 
-std::vector<Fate> Trace::fates(int32_t chosen) const {
+std::vector<Fate> Trace::fates(const Choice& choice) const {
     std::set<int32_t> tokens;
     for (Candidate each : shown_) tokens.insert(each.token);
-    if (chosen >= 0) tokens.insert(chosen);
+    if (choice.token >= 0) tokens.insert(choice.token);
+    for (Branch each : choice.branches) tokens.insert(each.token);
     std::vector<Fate> fates;
     for (int32_t token : tokens)
         fates.push_back({token, 0, probabilities_[token], removed_by_[token] ? removed_by_[token] : ""});

@@ -14,8 +14,8 @@ public:
     void note(const char* control, const Scores&);
     // Takes the final distribution.
     void finish(const Scores&, float sharpness);
-    // The likeliest tokens before and after the controls, and the chosen one, without their logprobs.
-    std::vector<Fate> fates(int32_t chosen) const;
+    // The likeliest tokens before and after the controls, and those chosen, without their logprobs.
+    std::vector<Fate> fates(const Choice&) const;
 
 private:
     int count_;
