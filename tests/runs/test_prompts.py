@@ -78,6 +78,20 @@ def test_a_table_of_one_column_needs_no_quotes():
     ]
 
 
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize(("name", "head"), [("a.txt", ""), ("a.csv", "prompt\n")])
+def test_a_prompt_that_lists_a_column_name_is_no_header(name, head, place):
+    prompts = ["Hi, who are you?", "Why?"]
+    prompts.insert(place, "Compare audio, text, and video")
+    assert [each.prompt for each in read(head + "\n".join(prompts), name).requests] == prompts
+
+
+def test_a_header_within_a_quoted_prompt_is_text_and_a_spaced_one_below_a_title_is_not():
+    quoted = "Parse this:\nid,text,label\n1,a,b"
+    assert [each.prompt for each in read(f'prompt\n"{quoted}"\nWhy?', "a.csv").requests] == [quoted, "Why?"]
+    assert [each.prompt for each in read("Prompts\nid, prompt\n1, a\n2, b", "a.txt").requests] == ["a", "b"]
+
+
 def test_a_number_that_may_mean_thousands_is_not_guessed():
     assert "may mean thousands" in read("prompt;max_new_tokens\nHi;2.000").requests[0].error
 

@@ -166,6 +166,12 @@ def test_errors_run_again_only_when_asked_and_then_stand_once(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_retry_keeps_the_text_of_jobs_that_it_does_not_run(path):
+    sitting(path, ending={"reason": "cancelled", "text": "so far"})
+    assert len(sitting(path, 1, retry_errors=True)) == 1
+    assert ids(path) == ["2", "3", "1"]
+
+
 def test_two_runs_are_kept_off_one_file(path):
     sitting(path, finish=1, ending={"reason": "error", "error": "no"})
     _, run = scripted_run(3, path, retry_errors=True)  # which has put a new file in its place

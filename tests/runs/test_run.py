@@ -42,6 +42,21 @@ def test_arrivals_at_a_rate_do_not_wait_for_answers():
     assert [moment - START for moment in source.released] == [0, 0.5, 1, 1.5]
 
 
+def test_a_file_added_to_an_idle_run_keeps_the_rate_and_gets_its_own_seeds():
+    entries = [Entry(Request(prompt=text)) for text in "ab"]
+    source, run = scripted_run(entries, levels=(Level(request_rate=2),), burstiness=math.inf)
+    source.start()
+    for seconds in (0.5, 600):
+        source.now += seconds
+        run.advance()
+    run.add(entries, "file")
+    for _ in range(3):
+        run.advance()
+        source.now += 0.25
+    assert [moment - START for moment in source.released] == [0, 0.5, 600.5, 601]
+    assert [request.occurrence for request in source.requests] == [0, 0, 1, 1]
+
+
 @pytest.mark.parametrize("burstiness", [0.25, 1, 4])
 def test_gaps_have_the_mean_and_spread_of_a_gamma_distribution(burstiness):
     draws = Load(burstiness=burstiness).gaps(Level(request_rate=5))

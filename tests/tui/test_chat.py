@@ -8,6 +8,7 @@ from treadle.runs.report import Report
 from treadle.runs.results import Results, ResultsFile
 from treadle.runs.resume import Ledger
 from treadle.runs.schedule import Entry, Load, schedule
+from treadle_tui.chat import Chat
 from treadle_tui.text import UNPRINTABLE
 from tui.live import driving
 
@@ -95,3 +96,14 @@ async def test_a_typed_prompt_goes_ahead_of_a_batch_and_a_file_behind_it(talking
     with ResultsFile(tmp_path / "out") as file:
         ledger = Ledger(file, schedule([Entry(each) for each in batch], Load()), Load(), {})
         assert (ledger.done, ledger.strays, ledger.next_position) == (4, 0, 8)
+
+
+async def test_a_reply_keeps_the_system_prompt_of_its_conversation(tiny_model, tmp_path):
+    own = Request(prompt="Hi", system="Its own.", chat_template_kwargs={"mood": "dry"}, **SHORT)
+    async with driving(tiny_model, tmp_path / "out", [own], defaults=SHORT | {"system": "Other."}) as user:
+        await user.press("c")
+        await user.until("finished")
+        board = user.app.session.board
+        (job,) = Chat(board, SHORT | {"system": "Other."}).reply(board.job(1), "And?")
+        reply = board.given(job)
+    assert (reply.system, reply.chat_template_kwargs) == (own.system, own.chat_template_kwargs)

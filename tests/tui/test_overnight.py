@@ -106,6 +106,13 @@ def test_a_trial_grows_into_the_whole_run_unless_the_template_has_changed(comman
     )
 
 
+def test_a_complete_file_is_not_shown_as_another_models(command, model_copy, tmp_path):
+    arguments = [{"prompt": "Hi", "max_new_tokens": 1}], "-o", tmp_path / "out"
+    assert [run(command(*arguments)).returncode for _ in range(2)] == [0, 0]
+    other = run(command(*arguments, model=model_copy))
+    assert other.returncode == 2 and "--model was" in other.stderr
+
+
 def test_a_sweep_of_synthetic_prompts_starts_each_level_cold(tiny_model, tmp_path):
     flags = (
         "--input-len 30 --prefix-len 64 --output-len 5 --num-prompts 4 --concurrency 1,1,4 --num-warmups 2"

@@ -20,6 +20,7 @@ from treadle_tui.run_board import RunBoard
 
 AHEAD = 1_000_000  # the priority of a job that a person waits for
 _SEARCH_FIELDS = ("num_beams", "length_penalty", "early_stopping", "beams", "beam_length")
+_OF_A_CONVERSATION = ("system", "chat_template_kwargs", "lora", "lora_scale")
 _TEXT_SETTINGS = {"system", "regex", "grammar", "negative_prompt", "lora"}
 
 Fields = dict[str, Any]
@@ -63,7 +64,7 @@ class Chat:
         if earlier.raw and earlier.prompt is not None:
             return self._add_typed(self.settings | {"prompt": earlier.prompt + job.text + text, "raw": True})
         turns = [*_messages(earlier), _turn("assistant", job.text), _turn("user", text)]
-        fields = {"system": earlier.system} | self.settings | self._changes
+        fields = self.settings | {name: getattr(earlier, name) for name in _OF_A_CONVERSATION} | self._changes
         return self._add_typed(fields | {"messages": turns, "raw": None, "add_bos": None})
 
     def again(self, job: Job, edited: str | None = None) -> range:
@@ -118,8 +119,10 @@ def save_conversation(job: Job, name: str) -> None:
 
 
 def _save(name: str, data: bytes) -> None:
-    if (path := _path(name)).exists():
-        raise OptionError(f"{name} already exists; choose another name")
+    path = _path(name)
+    with suppress(OSError):  # opening it names the cause
+        if path.exists():
+            raise OptionError(f"{name} already exists; choose another name")
     with OutputFile(path) as file:
         file.write([data])
 

@@ -1,11 +1,10 @@
 """`treadle doctor`: what this computer offers, and whether the native kernels are right on it."""
 
 import platform
-import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from treadle import TreadleError, _cpu
+from treadle import _cpu
 from treadle.backends import host
 from treadle.backends.cuda import detection
 from treadle.backends.weights import cache_folder
@@ -16,14 +15,6 @@ HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 def run() -> int:
-    try:
-        return _examine()
-    except TreadleError as error:
-        print(f"treadle: {visible(str(error))}", file=sys.stderr)
-        return 2
-
-
-def _examine() -> int:
     for name, value in _facts().items():
         print(f"{name:18}{visible(value)}")
     print(f"\n{'kernels':10}{'weights':9}{'kv':5}{'KL from reference':19}replay", flush=True)

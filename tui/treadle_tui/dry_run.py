@@ -1,9 +1,9 @@
 """`--dry-run`: each prompt as the model would see it. No weights are loaded."""
 
 import statistics
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from treadle.checkpoint import Checkpoint
 from treadle.errors import RequestError
@@ -12,7 +12,7 @@ from treadle.request import Request, Unreadable, job_id
 from treadle_tui import terminal
 from treadle_tui.plan import Plan
 from treadle_tui.session import ExitStatus
-from treadle_tui.text import NO_TEMPLATE, UNPRINTABLE, counted, visible
+from treadle_tui.text import NO_TEMPLATE, counted, json_line, visible
 
 
 def print_prompts(plan: Plan) -> ExitStatus:
@@ -34,10 +34,8 @@ def print_prompts(plan: Plan) -> ExitStatus:
             status = ExitStatus.SOME_FAILED
         if entry.later_turns:
             line["later_turns"] = entry.later_turns
-        # As escapes these characters cannot disturb a terminal, and the JSON still means the same.
-        text = UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(line).decode())
         try:
-            print(text, flush=True)
+            print(json_line(line), flush=True)
         except BrokenPipeError:  # as after `| head`
             terminal.discard(terminal.STDOUT)
             return ExitStatus.INTERRUPTED
@@ -53,7 +51,15 @@ def _rendered(request: Request | Unreadable, preparer: Preparer, checkpoint: Che
     if isinstance(request, Unreadable):
         raise RequestError(request.error)
     prepared = preparer.prepare(request)
+    if request.lora is not None and not _is_folder(request.lora):
+        raise RequestError(f"`lora`: {request.lora} is not a folder")
     text = prepared.text
     if text is None:
         text = checkpoint.tokenizer.decode(prepared.token_ids, skip_special_tokens=False)
     return {"prompt": text, "prompt_tokens": len(prepared.token_ids)}
+
+
+def _is_folder(name: str) -> bool:
+    with suppress(OSError, RuntimeError):
+        return Path(name).expanduser().is_dir()
+    return False

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from treadle.events import Drafted, Event, Finished, Generated, JobEvent, Prefilled, Queued, Stepped, Waiting
-from treadle_tui.text import UNPRINTABLE
+from treadle_tui.text import json_line
 
 STEPS_KEPT = 1000
 EVENTS_KEPT = 30_000
@@ -139,8 +139,7 @@ class History:
 
 
 def event_line(event: Struct) -> str:
-    """As one line of JSON, in which nothing could act on a terminal."""
     fields: dict[str, Any] = {"event": type(event).__name__, **msgspec.structs.asdict(event)}
     if request := fields.get("request"):
         fields["request"] = request.given_fields() if hasattr(request, "given_fields") else request
-    return UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(fields).decode())
+    return json_line(fields)

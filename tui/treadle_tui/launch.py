@@ -47,6 +47,8 @@ def launch(plan: Plan, outputs: Outputs, watching: Watching) -> ExitStatus:
     with ExitStack() as stack:
         file = stack.enter_context(_results_file(plan, outputs, settings, watching.chatting))
         ledger = Ledger(file, plan.tickets, plan.load, settings, outputs.retry_errors)
+        if not (has_work := ledger.done < len(plan.tickets) or watching.chatting):
+            ledger.check_model_name(plan.model)
         report, html = (
             stack.enter_context(OutputFile(path, outputs.overwrite, ledger.run_id)) if path else None
             for path in (outputs.report, outputs.html)
@@ -59,7 +61,7 @@ def launch(plan: Plan, outputs: Outputs, watching: Watching) -> ExitStatus:
         interruption = stack.enter_context(Interruption())
         session = None
         try:
-            if ledger.done < len(plan.tickets) or watching.chatting:
+            if has_work:
                 show = watching.view(extra_columns_note(plan.prompt_sets))
                 run = Run(plan.destination.source(plan.model, plan.options), ledger)
                 session = Session(run, plan.model or plan.destination.url or "", plan.defaults)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -55,10 +56,11 @@ def check_paths(inputs: Sequence[str | Path], kind: str, outputs: Mapping[str, P
     """Not even --overwrite lets one of a command's files take the place of another."""
     taken = {_identity(Path(file)): kind for file in inputs}
     for flag, path in outputs.items():
-        if path and not path.is_char_device():
-            if other := taken.get(_identity(path)):
-                raise OptionError(f"{flag}: {path} is also {other}")
-            taken[_identity(path)] = f"the file of {flag}"
+        with suppress(OSError):  # opening it names the cause
+            if path and not path.is_char_device():
+                if other := taken.get(_identity(path)):
+                    raise OptionError(f"{flag}: {path} is also {other}")
+                taken[_identity(path)] = f"the file of {flag}"
 
 
 def read_prompt_sets(

@@ -2,6 +2,8 @@
 
 import re
 
+import msgspec
+
 ABSENT = "-"
 
 NO_TEMPLATE = "the model has no chat template, so prompts are completed as raw text; see --chat-template"
@@ -22,6 +24,11 @@ def visible(text: str, keep: str = "") -> str:
         return character if character in keep else _MARKS.get(character) or f"<U+{ord(character):04X}>"
 
     return UNPRINTABLE.sub(mark, text)
+
+
+def json_line(value: object) -> str:
+    """In which nothing could act on a terminal."""
+    return UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(value).decode())
 
 
 def percent(fraction: float | None) -> str:

@@ -96,6 +96,8 @@ def _show_dashboard(
         terminal.tell("The dashboard has failed. The run goes on without it.")
         session.run.debug(SetBreakpoints([]))
         session.run.debug(Go())
+        for number in range(1, session.board.total + 1):  # nobody could resume a paused one
+            session.run.resume(number)
         while not (interruption.requested or session.run.ended):
             time.sleep(UNSEEN_POLL_S)
             session.run.poll()

@@ -40,7 +40,11 @@ def file_at_home(name: str, command: str, *, afresh: bool, finished_too: bool) -
     folder = runs_folder()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        file = None if afresh else _earlier(folder, command, finished_too)
+        file = _earlier(folder, command, finished_too)
+        if file and afresh:  # its results stay, but nothing resumes it
+            mark_finished(file)
+            file.close()
+            file = None
         file = file or _new(folder, name, command)
         file.path.with_suffix(UNFINISHED).touch()
     except OSError as error:

@@ -2,7 +2,8 @@
 
 import secrets
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
 from typing import Any
 
@@ -61,10 +62,20 @@ class Ledger:
         self.file, self.tickets, self.load = file, tickets, load
         self._last_position = max((ticket.position for ticket in tickets), default=0)
         self._place = Place(id=secrets.token_hex(8), settings=settings)
+        keys = {ticket.key for ticket in tickets} if retry_errors else set()
+
+        def retried(record: Record) -> bool:
+            # A bad line gets another key once it is mended, and its old error holds no text to lose.
+            failed = retry_errors and not (record.completed or record.run.added)
+            return failed and (record.key in keys or not record.text)
+
         try:
-            if self._match(retry_errors):
-                file.keep_only(lambda record: record.completed or bool(record.run.added))
-                self._match(retry_errors)
+            to_retry = self._match(retried)
+            if self.strays and not self.done and keys.isdisjoint(to_retry):
+                raise ResumeError(f"{file.name} holds the results of other prompts. {_WAY_OUT}")
+            if to_retry:
+                file.keep_only(lambda record: not retried(record))
+                self._match(retried)
         except OutputFileError as error:
             raise OutputFileError(f"{error}. {_WAY_OUT}") from None
         self.resumed = self.done
@@ -93,8 +104,18 @@ class Ledger:
         for column in (self._starts, self._lengths):  # first, since another thread watches the tickets
             column.frombytes(bytes(8 * len(tickets)))
         last, self._last_position = self._last_position, self._last_position + len(entries)
+        copies: Counter[str] = Counter()  # so that a file that runs twice gets other seeds
+        for each in self.tickets if kind == "file" else ():
+            copies[each.content] = max(copies[each.content], each.occurrence + 1)
         self.tickets += [
-            replace(each, position=last + each.position, level=level, added=kind) for each in tickets
+            replace(
+                each,
+                position=last + each.position,
+                occurrence=each.occurrence + copies[each.content],
+                level=level,
+                added=kind,
+            )
+            for each in tickets
         ]
         return range(before + 1, len(self.tickets) + 1)
 
@@ -119,6 +140,11 @@ class Ledger:
                 changes.insert(0, other_files if earlier.model == engine.model else other_model)
             self._refuse(changes)
 
+    def check_model_name(self, model: str) -> None:
+        """For a file with nothing left to run, where no engine starts to show its checkpoint."""
+        if model and self._engine and self._engine.model != model:
+            self._refuse([f"--model was {self._engine.model} and is now {model}"])
+
     def check_probe(self, job: int, result: Result) -> None:
         """Takes one of `probes`, and the result of `probe_of` its request."""
         if result.error:
@@ -134,21 +160,21 @@ class Ledger:
             changes.append(f"the chat template or tokenizer now gives job {earlier.id} another prompt")
         self._refuse(changes)
 
-    def _match(self, retry_errors: bool) -> bool:
-        """Returns whether the file has results to retry."""
+    def _match(self, retried: Callable[[Record], bool]) -> list[object]:
+        """Returns the keys of the results to retry."""
         self._starts, self._lengths = (array("q", bytes(8 * (len(self.tickets) + 1))) for _ in range(2))
         self._engine: Provenance | None = None
         self.done = 0
         self.strays = 0  # results of jobs that are not in this run
         self.probes: dict[str | None, int] = {}  # a finished job for each adapter, and for none
-        jobs, to_retry = None, False
+        jobs, to_retry = None, list[object]()
         for span, record in self.file.scan():
             jobs = jobs or {ticket.key: job for job, ticket in enumerate(self.tickets, 1)}
             sitting = max(self._place.sitting, record.run.sitting + 1)
             self._place = replace(self._place, id=record.run.id or self._place.id, sitting=sitting)
             self._last_position = max(self._last_position, record.run.position)
-            if retry_errors and not (record.completed or record.run.added):
-                to_retry = True
+            if retried(record):
+                to_retry.append(record.key)
                 continue
             if record.run.settings != self._place.settings:
                 self._refuse(_changes(record.run.settings, self._place.settings, "--{}"))
@@ -159,8 +185,6 @@ class Ledger:
                 self._take(job, span, record)
             else:
                 self.strays += 1
-        if self.strays and not self.done:
-            raise ResumeError(f"{self.file.name} holds the results of other prompts. {_WAY_OUT}")
         return to_retry
 
     def _take(self, job: int, span: Span, record: Record) -> None:

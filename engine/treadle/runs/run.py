@@ -235,6 +235,7 @@ class Run:
             while self._next <= len(self.tickets) and self._passed_over(self._next):
                 self._next += 1
             if self._trials or self._next > len(self.tickets):
+                self._due = max(self._due, self._now())  # or a file added later would arrive all at once
                 return
             ticket, load = self.tickets[self._next - 1], self.ledger.load
             if self._gaps is None or ticket.level != self.level:

@@ -47,14 +47,13 @@ def detect_format(suffix: str, text: str, field: str | None) -> Format:
         return "json" if len(sample) == 1 and whole and suffix != ".jsonl" else "jsonl"
     header = find_header(text, field)
     # Without a suffix to say so, only a row of several short names is a header.
-    if suffix in {".csv", ".tsv"} or (header and (field or _names_only(header.names))):
+    if suffix in {".csv", ".tsv"} or (header and (field or (header.sure and _names_only(header.names)))):
         return "tsv" if header and header.delimiter == "\t" else "csv"
     return "blocks" if any(_DIVIDER.fullmatch(line) for line in text.split("\n")) else "text"
 
 
 def _names_only(names: list[str]) -> bool:
-    short = all(_COLUMN_NAME.fullmatch(name) and name.count("_") < 3 for name in names)
-    return short and sum(map(bool, names)) > 1
+    return all(_COLUMN_NAME.fullmatch(name) and name.count("_") < 3 for name in names)
 
 
 def text_rows(text: str) -> Iterator[Row]:

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -31,22 +32,34 @@ class Header(NamedTuple):
     line: int
     delimiter: str
     names: list[str]
+    sure: bool  # that it is no title and no sentence
 
 
 def find_header(text: str, field: str | None) -> Header | None:
-    """The first row that names a prompt column. A lone name may be a title, so a wider row comes first."""
+    """The first row that names a prompt column, unless it is doubtful and a later one is not."""
     wanted = {column_name(field)} if field else PROMPT_COLUMNS
-    lines = ((n, line) for n, line in enumerate(text[:_HEADER_CHARACTERS].split("\n"), 1) if line.strip())
-    lone = None
-    for number, line in itertools.islice(lines, HEADER_WITHIN_LINES):
-        for delimiter in (_ONE_COLUMN, *(each for each in DELIMITERS if each in line)):
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            names = [column_name(cell) for cell in cells]
-            if wanted.intersection(names):
-                if sum(map(bool, names)) > 1:
-                    return Header(number, delimiter, names)
-                lone = lone or Header(number, delimiter, names)
-    return lone
+    lines = text[:_HEADER_CHARACTERS].split("\n")
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    doubtful, quotes = None, 0
+    for index, (number, line) in enumerate(itertools.islice(filled, HEADER_WITHIN_LINES)):
+        within_a_cell, quotes = quotes % 2, quotes + line.count('"') * bool(doubtful)
+        for delimiter in () if within_a_cell else (_ONE_COLUMN, *filter(line.__contains__, DELIMITERS)):
+            read = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+            names = [column_name(cell) for cell in next(read([line]))]
+            if not wanted.intersection(names):
+                continue
+            lone = sum(map(bool, names)) == 1
+            if not lone and (f"{delimiter} " not in line or _same_width(read(lines[number - 1 :]))):
+                return Header(number, delimiter, names, sure=True)
+            if lone or not index:
+                doubtful = doubtful or Header(number, delimiter, names, sure=False)
+    return doubtful
+
+
+def _same_width(rows: Iterator[list[str]]) -> bool:
+    """Whether most rows have as many cells as the first. After "Compare audio, text, and video" few do."""
+    first, *others = (len(row) for row in itertools.islice(rows, HEADER_WITHIN_LINES) if "".join(row).strip())
+    return 2 * others.count(first) > len(others)
 
 
 def table_rows(text: str, name: str, field: str | None) -> Iterator[Row]:

@@ -102,7 +102,7 @@ class TokensView(View):
         self._top = max(0, min(max(self._top, row - height + 1), row, len(self._rows) - height))
 
         def segment(at: int, text: str) -> Segment:
-            style = self._style(tokens[at], ink) if at >= 0 else ink.error
+            style = self._style(tokens[at], ink)
             return Segment(text, style + _CURSOR if at == place else style)
 
         lines = [[segment(*piece) for piece in row] for row in self._rows[self._top : self._top + height]]
