@@ -71,6 +71,13 @@ def test_a_cached_model_opens_without_a_request(hub, model_copy):
         assert hub.requests == []
 
 
+def test_a_commit_that_the_hubs_client_cached_opens_with_no_network(hub):
+    Checkpoint.open(NAME).tensors()
+    shutil.rmtree(hub.cache / "refs")
+    hub.stop()
+    assert Checkpoint.open(f"{NAME}@{COMMIT}").tensors().shapes
+
+
 def test_a_cache_that_lists_the_repository_opens_without_a_request(hub, published):
     Checkpoint.open(NAME).tensors()
     shutil.rmtree(hub.cache / ".no_exist")

@@ -47,6 +47,7 @@ def text_parts(*texts):
         ({"prompt": USER["content"]}, [USER]),
         ({"prompt": USER["content"], "system": SYSTEM["content"]}, [SYSTEM, USER]),
         ({"messages": [USER], "system": SYSTEM["content"]}, [SYSTEM, USER]),
+        ({"messages": [SYSTEM | {"role": "developer"}, USER]}, [SYSTEM, USER]),
         ({"messages": [SYSTEM, USER], "system": "Be long."}, [SYSTEM, USER]),
         ({"messages": [{"role": "user", "content": text_parts("Why is the", " sky blue?")}]}, [USER]),
     ],

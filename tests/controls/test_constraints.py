@@ -55,6 +55,11 @@ def test_forced_tokens_are_drafted_and_change_nothing(real, smol):
     assert drafted.accepted_draft_tokens >= 6 and plain.draft_tokens == 0
 
 
+def test_fixed_text_may_spell_a_special_token(real):
+    [chosen, begun] = run(real, [ask(choices=["<|im_start|>x"]), ask(forced_prefix="<|im_end|>\nOkay")])
+    assert chosen.text == "<|im_start|>x" and begun.text.startswith("<|im_end|>\nOkay")
+
+
 def test_regex_choices_lark_and_prefix(tiny):
     sums = 'start: NUMBER ("+" NUMBER)~2 "="\nNUMBER: /[1-9][0-9]?/'
     options = ["yes", "no", 'a "quoted"\\ \n🦜']

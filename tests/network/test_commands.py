@@ -146,3 +146,16 @@ def test_two_ray_replicas_one_killed_give_each_job_once_with_the_tokens_of_a_loc
     assert any(each["faults"] == ["replica"] for each in results)
     _, left = psutil.wait_procs(family[1:], timeout=10)
     assert not [each for each in left if each.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.slow
+def test_a_replica_starts_under_the_dashboard(tiny_model, tmp_path):
+    flags = ["-m", tiny_model, "--replicas", "1", "--limit", "2", "--max-new-tokens", "3", "-o", "out"]
+    terminal = PseudoTerminal([*TREADLE, "run", *flags], tmp_path)
+    try:
+        terminal.wait_for("finished")
+        terminal.type("q")
+        assert terminal.wait_for_exit() == 0
+    finally:
+        terminal.close()
+    assert [result["replica"] for result in lines_of(tmp_path / "out")] == [1, 1]

@@ -67,6 +67,12 @@ def test_what_a_server_does_not_tell_is_absent():
     assert len(result.itl_ms) == 1, "the chunks for the role and the end are no tokens"
 
 
+def test_a_refusal_is_text_and_other_servers_words_for_an_end_are_known():
+    with mock_server([{"choices": [{"delta": {"refusal": "No."}}]}, chunk(finish="eos")]) as server:
+        (result,) = results_of(run(server.url, HELLO))
+    assert (result.text, result.finish_reason) == ("No.", "stop_token")
+
+
 def test_what_it_tells_is_kept():
     usage = {"prompt_tokens": 9, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 4}}
     with mock_server([*GOOD, {"choices": [], "usage": usage}]) as server:

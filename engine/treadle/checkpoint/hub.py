@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from huggingface_hub import errors, hf_hub_download, model_info
+from huggingface_hub.utils._xet import abort_xet_session
 
 from treadle.checkpoint.files import HubUnreachableError
 from treadle.errors import CheckpointError
@@ -32,6 +33,8 @@ def download(model: str, commit: str, names: list[str], on_loading: OnLoading) -
         try:
             on_loading(Loading("download", done, total))
         except Exception as error:
+            # Xet only prints what its callback raises, and goes on.
+            abort_xet_session()  # type: ignore[no-untyped-call]
             raise _AbortedError(error) from None
 
     for name, size in zip(names, sizes, strict=True):

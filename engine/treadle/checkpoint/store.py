@@ -54,6 +54,8 @@ class CachedRepository(Store):
         self._ref = self._cache / "refs" / branch
         # Held from here on, so that the weights come from the same commit as the config.
         self._commit = self._ref.read_text().strip() if self._ref.is_file() else ""
+        if re.fullmatch("[0-9a-f]{40}", branch):  # the hub's client keeps no ref for a commit
+            self._commit = branch
         super().__init__(self._cache / "snapshots" / (self._commit or branch), gguf)
 
     def fetch(self, required: Sequence[str], optional: Sequence[str] = ()) -> Path:

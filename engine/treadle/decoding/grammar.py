@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
@@ -37,6 +38,7 @@ _STACK_SIZE = threading.Lock()  # the setting belongs to the whole process
 class Compiler:
     def __init__(self, vocabulary: Vocabulary):
         self._vocabulary = vocabulary
+        self.last_compile_s = 0.0  # of processor time
         self._compiled = lru_cache(GRAMMARS_KEPT)(self._compile_on_a_deep_stack)
 
     def compile(self, request: Request) -> "LLMatcher | None":
@@ -71,6 +73,7 @@ class Compiler:
     def _compile(self, field: str, source: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
+        tokenizer, began = self._vocabulary.for_grammars, time.thread_time()
         if field == "json_schema":
             try:
                 grammar = LLMatcher.grammar_from_json_schema(source, overrides=JSON_LAYOUT)
@@ -81,10 +84,11 @@ class Compiler:
         else:
             grammar = LLMatcher.grammar_from_lark(source)
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._vocabulary.for_grammars, grammar, log_level=0, limits=limits)
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
         # A grammar that matches nothing shows only at its first mask.
         trial = matcher.deep_copy()
         trial.compute_bitmask()
+        self.last_compile_s = time.thread_time() - began
         if problem := trial.get_error() or "; ".join(matcher.get_grammar_warnings()):
             raise RequestError(f"`{field}` does not compile: {_summary(problem)}")
         return matcher

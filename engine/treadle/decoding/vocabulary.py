@@ -30,12 +30,13 @@ class Vocabulary:
 
     @cached_property
     def for_grammars(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer  # few runs need it
+        from llguidance import LLTokenizer, TokenizerWrapper  # few runs need it
 
         eos_ids = sorted(token for token in self.eos_ids if token < self.size)
         slices = [*LLTokenizer.general_slices(), *WORD_SLICES]
         try:
-            return LLTokenizer(self._tokenizer.serialised(), eos_token=eos_ids or None, slices=slices)
+            own = LLTokenizer(self._tokenizer.serialised(), eos_token=eos_ids or None, slices=[])
+            return LLTokenizer(TokenizerWrapper(_Literal(own)), eos_token=eos_ids or None, slices=slices)
         except ValueError as error:
             raise RequestError(
                 f"constraints and `token_healing` cannot use this tokenizer: {error}"
@@ -58,6 +59,23 @@ class Vocabulary:
     def _spellings(self) -> list[tuple[bytes, int]]:
         tokens = set(range(self.size)).difference(self._tokenizer.special_ids.values())
         return sorted((self.for_grammars.decode_bytes([token]), token) for token in tokens)
+
+
+class _Literal:
+    """Tokenises the text that a grammar forces, which no normaliser or special token may stand in for."""
+
+    bos_token_id = None
+
+    def __init__(self, own: "LLTokenizer"):
+        self._own, self.eos_token_id = own, own.eos_token
+        self.tokens = [own.decode_bytes([token]) for token in range(own.vocab_size)]
+        self.special_token_ids = list(filter(own.is_special_token, range(own.vocab_size)))
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = self._own.tokenize_bytes(text)
+        if self._own.decode_bytes(tokens) == text and not any(map(self._own.is_special_token, tokens)):
+            return tokens
+        return self._own.greedy_tokenize(text.decode())
 
 
 def allows(mask: Masks, token: int) -> bool:

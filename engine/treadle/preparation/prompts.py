@@ -79,6 +79,8 @@ def _message(given: Mapping[str, Any], where: str) -> dict[str, Any]:
     role, content = message.get("role"), message.get("content")
     if not (role and isinstance(role, str)):
         raise RequestError(f'{where} needs a `role`, such as "user"')
+    if role == "developer":  # OpenAI's newer name, which many templates would drop
+        message["role"] = "system"
     if isinstance(content, list | tuple):
         if not all(map(_is_text_part, content)):
             raise RequestError(f'{where} has a content part that is not {{"type": "text", "text": "..."}}')

@@ -45,6 +45,7 @@ class _Delta(Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    refusal: str | None = None
 
 
 class _Logprob(Struct):
@@ -144,7 +145,7 @@ class Answer:
         self._count(chunk)
         for choice in (chunk.choices or [])[:1]:
             delta, told = choice.delta or _Delta(), self._told
-            text = choice.text or delta.content or ""
+            text = choice.text or delta.content or delta.refusal or ""
             if text or delta.reasoning_content or delta.reasoning:
                 if not self.times and (prompt := told.get("prompt_tokens")):
                     yield Prefilled(self._job, prompt, prompt, told.get("cached_tokens", 0), now)
@@ -184,6 +185,10 @@ class Answer:
                 could_be_a_string = any(isinstance(stop, str) for stop in listed(self._request.stop))
                 unknown = could_be_a_string and choice.stop_reason is msgspec.UNSET
                 self.finish_reason = "stop" if unknown else "stop_token"
+            case "eos" | "eos_token":
+                self.finish_reason = "stop_token"
+            case "stop_sequence":
+                self.finish_reason = "stop_string"
             case "length":
                 self.finish_reason = "length"
             case other:

@@ -63,6 +63,8 @@ class Dialect(Struct, frozen=True):
             raise RequestError(f"`{foreign[0]}` is Treadle's own, and this server is not Treadle")
         body = {_RENAMED.get(name, name): given[name] for name in given if name in _SENT_AS_THEY_ARE}
         body |= _prompt(request) | {"max_tokens": request.max_new_tokens}
+        if "messages" in body and (self.engine.url or "").startswith("https://api.openai.com/"):
+            body["max_completion_tokens"] = body.pop("max_tokens")  # which its reasoning models refuse
         for name, kind in (("stop", str), ("stop_token_ids", int)):
             if stops := [stop for stop in listed(request.stop) if isinstance(stop, kind)]:
                 body[name] = stops

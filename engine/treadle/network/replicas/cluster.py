@@ -1,5 +1,6 @@
 """Starts or joins a Ray cluster, and puts an engine in each of its actors."""
 
+import faulthandler
 import logging
 import os
 import secrets
@@ -19,6 +20,7 @@ from treadle.options import Options
 # `Actor.exchange`, from afar. It raises `ConnectionError` once the actor is dead.
 Link = Callable[[list[Command]], Awaitable[tuple[list[Event], float]]]
 
+STDERR = 2
 OBJECT_STORE_BYTES = 256 << 20  # only events pass through it
 _QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
 _LOCAL = {
@@ -40,6 +42,8 @@ class RayCluster:
 
     def __init__(self, address: str | None = None):
         self._address = address
+        if not faulthandler.is_enabled():  # or Ray would ask the dashboard's standard error for a descriptor
+            faulthandler.enable(STDERR, all_threads=False)
         # Ray reads these when it is imported, and its processes inherit them.
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         if address is None:
@@ -47,6 +51,7 @@ class RayCluster:
 
     def start(self, model: str, options: Options, count: int) -> list[Link]:
         import ray
+        from ray._private import state
 
         if self._address is None:
             _start_locally(count)
@@ -55,8 +60,9 @@ class RayCluster:
                 ray.init(self._address, **_QUIET)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise OptionError(f"--ray-address: {error}") from None
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-        needs = share_of(nodes, count, options)
+        # An actor that asked for what another program holds would wait for ever.
+        resources = state.available_resources_per_node if self._address else state.total_resources_per_node
+        needs = share_of(list(resources().values()), count, options)  # type: ignore[no-untyped-call]
         threads = options.threads or max(1, usable_threads() // count if self._address is None else needs[0])
         actor = ray.remote(Actor).options(
             num_cpus=needs[0], num_gpus=needs[1], scheduling_strategy="SPREAD", enable_task_events=False
@@ -75,14 +81,15 @@ def share_of(nodes: list[dict[str, float]], count: int, options: Options) -> tup
     """The cores and GPUs for each of `count` replicas: the most with which all of them fit on the nodes."""
     gpus = 0 if options.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
     if options.device == "cuda" and not gpus:
-        raise OptionError("--device cuda: Ray has no GPU")
+        raise OptionError("--device cuda: Ray has no GPU free")
     if gpus:  # the GPUs decide where they go
         return 0, int(100 / -(-count // gpus)) / 100
     cores = [int(node.get("CPU", 0)) for node in nodes]
-    for each in range(min(options.threads or max(cores), max(cores)), 0, -1):
+    most = max(cores, default=0)
+    for each in range(min(options.threads or most, most), 0, -1):
         if sum(total // each for total in cores) >= count:
             return each, 0
-    raise OptionError(f"--replicas {count}: the cluster has only {sum(cores)} cores")
+    raise OptionError(f"--replicas {count}: the cluster has only {sum(cores)} cores free")
 
 
 def _start_locally(count: int) -> None:

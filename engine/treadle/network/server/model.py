@@ -1,6 +1,5 @@
 """The server's own copy of the tokenizer, so that it can check a request without troubling the engine."""
 
-import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -31,9 +30,9 @@ class Model:
         for request in requests:
             prepared = self._preparer.prepare(request)
         if prepared.constraint:
-            began = time.thread_time()
-            Compiler(self._vocabulary).compile(prepared.request)  # a new one, which has nothing cached
-            if time.thread_time() - began > MAX_COMPILE_S:
+            compiler = Compiler(self._vocabulary)  # a new one, which has nothing cached
+            compiler.compile(prepared.request)
+            if compiler.last_compile_s > MAX_COMPILE_S:
                 raise RequestError(
                     f"the constraint takes over {MAX_COMPILE_S} s to compile, which is too long"
                 )
