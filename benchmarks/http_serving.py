@@ -85,7 +85,7 @@ def chat_calls(count: int, new_tokens: int) -> list[dict[str, Any]]:
 
 
 def overhead(flags: list[str], repeats: int) -> str:
-    count, new_tokens, rounds = 40, 128, []
+    count, new_tokens, rounds = 80, 128, []
     load = f"--limit {count} --concurrency {STREAMS} --output-len {new_tokens} --temperature 0".split()
 
     def served(eager: bool) -> float:
@@ -94,10 +94,14 @@ def overhead(flags: list[str], repeats: int) -> str:
 
     for _ in range(repeats):
         rounds.append((served(False), seconds_of_run(flags + load), served(True)))
-    sparing, local, eager = map(median, zip(*rounds, strict=True))
+
+    def against_its_round(side: int) -> str:
+        ratios = [each[side] / each[1] for each in rounds]
+        return f"{median(ratios):.3f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
     return (
-        f"a run takes {local:.2f} s; {STREAMS} streams take {sparing / local:.3f}x that, "
-        f"and {eager / local:.3f}x if the client wakes for every chunk"
+        f"a run takes {median(each[1] for each in rounds):.2f} s; {STREAMS} streams take "
+        f"{against_its_round(0)} that, and {against_its_round(2)} if the client wakes for every chunk"
     )
 
 
