@@ -38,7 +38,12 @@ INLINE void dot_nibbles(Ints& sum, Ints weights, Ints x) {
     asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(_mm256_maddubs_epi16(__m256i(weights), __m256i(x))));
 }
 INLINE Ints high_nibbles(Ints bytes) { return bytes >> 4 & 0x0f0f0f0f; }
-INLINE Ints widen(Ints shorts) { return Ints(_mm256_madd_epi16(__m256i(shorts), _mm256_set1_epi16(1))); }
+// The ones stay in memory. Given a register, they push a tile's last sum onto the stack.
+INLINE Ints widen(Ints shorts) {
+    static constexpr Ints kOnes = Ints{} + 0x00010001;
+    asm("vpmaddwd %1, %0, %0" : "+x"(shorts) : "m"(kOnes));
+    return shorts;
+}
 INLINE void finish_nibbles(Ints& low, Ints& high) { low = widen(low), high = widen(high); }
 
 }  // namespace
