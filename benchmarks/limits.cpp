@@ -1,4 +1,4 @@
-// Prints the rates that no engine can beat here: memory reads, and the two integer dot products.
+// Prints the rates that no engine can beat here: memory reads, and the dot products of 16, 8 and 4 bits.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -76,5 +76,6 @@ int main(int, char** arguments) {
     std::memset(memory, 1, size);
     const double reads = std::max(
         {read_rate<1>(threads, memory), read_rate<2>(threads, memory), read_rate<4>(threads, memory)});
-    std::printf("%g %g %g\n", reads, dot_rate<dot_shorts>(threads, 2), dot_rate<dot_bytes>(threads, 4));
+    std::printf("%g %g %g %g\n", reads, dot_rate<dot_shorts>(threads, 2), dot_rate<dot_bytes>(threads, 4),
+                dot_rate<dot_nibbles>(threads, 4));
 }

@@ -24,6 +24,7 @@ class Limits:
     memory_bytes_per_s: float
     int16_ops_per_s: float
     int8_ops_per_s: float
+    int4_ops_per_s: float
 
 
 def measure() -> Limits:
@@ -62,11 +63,10 @@ def floor_seconds(
         return 2 * rows * program.buffers[op.source] * program.buffers[op.target] * (1 + op.gated)
 
     packed = PackedWeights(program, tensors, options.weights)
-    rate = limits.int16_ops_per_s if options.weights == "stored" else limits.int8_ops_per_s
+    rates = {16: limits.int16_ops_per_s, 8: limits.int8_ops_per_s, 4: limits.int4_ops_per_s}
+    arithmetic = sum(operations(op) / rates[placed.format.bits] for op, placed in packed.placed.items())
     steps = new_tokens * len(prompts) / min(at_once, len(prompts))
-    products = max(
-        sum(map(operations, packed.placed)) / rate, steps * packed.nbytes / limits.memory_bytes_per_s
-    )
+    products = max(arithmetic, steps * packed.nbytes / limits.memory_bytes_per_s)
 
     pair_s = 4 * attention.layers * attention.heads * attention.head_width / limits.int16_ops_per_s
     token_s = (
