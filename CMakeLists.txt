@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.25.2) # earlier ones give nvcc C++17 when asked for C++20
 project(treadle LANGUAGES CXX)
 
 add_subdirectory(ext/cpu)
