@@ -191,6 +191,10 @@ def test_parquet():
     assert (good.messages, good.meta, bad.origin) == ([user("Hi")], {"day": "2020-01-02"}, "a:2")
     with pytest.raises(PromptFileError, match="Parquet file cannot be read"):
         read(file.getvalue()[:-20])
+    beyond_9999 = pyarrow.array([2**30], pyarrow.date32())
+    parquet.write_table(pyarrow.table({"prompt": ["Hi"], "day": beyond_9999}), file := io.BytesIO())
+    with pytest.raises(PromptFileError, match="Parquet file cannot be read"):
+        read(file.getvalue())
 
 
 def test_what_unpacks_past_the_limit_is_refused(monkeypatch):

@@ -200,6 +200,21 @@ def test_a_damaged_line_and_a_later_format_are_named(path):
             sitting(path)
 
 
+def test_a_damaged_first_line_does_not_disown_the_others(path):
+    sitting(path)
+    path.write_bytes(path.read_bytes().replace(b'"queue_s":0.0', b'"queue_s":1e308', 1))
+    with pytest.raises(OutputFileError, match=r"out\.jsonl:1: this result is damaged.*queue_s"):
+        sitting(path)
+
+
+def test_results_that_have_lost_their_newlines_are_not_dropped_as_a_cut_line(path):
+    sitting(path)
+    path.write_bytes(joined := path.read_bytes().replace(b"\n", b"\r"))
+    with pytest.raises(OutputFileError, match="damaged"):
+        sitting(path)
+    assert path.read_bytes() == joined
+
+
 def test_overwriting_waits_for_something_to_write(path):
     path.write_text("precious")
     ResultsFile(path, overwrite=True).close()

@@ -90,7 +90,8 @@ class RunBoard(Board):
         record = self.run.ledger.read(number)
         self.finished += 1
         self.longest_prompt = max(self.longest_prompt, record.prompt_tokens)
-        self.longest_output = max(self.longest_output, record.request.get("max_new_tokens", 0))
+        if isinstance(limit := record.request.get("max_new_tokens"), int):
+            self.longest_output = max(self.longest_output, limit)
         self.most_replicas = max(self.most_replicas, record.replica or 0)
         self.ranks.finish(number, record)
         self._set_stage(number, record.finish_reason)

@@ -55,8 +55,9 @@ def _csv(records: Iterator[Record], columns: list[str]) -> Iterator[bytes]:
 
 
 def _prompt(record: Record) -> Any:
-    if messages := record.request.get("messages"):
-        return messages[-1].get("content")
+    match record.request.get("messages"):
+        case [*_, dict() as last]:
+            return last.get("content")
     return record.request.get("prompt") or record.request.get("token_ids")
 
 

@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Annotated, Any, NamedTuple, Self
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from treadle.events import Result
 from treadle.runs.errors import FileInUseError, OutputFileError
@@ -22,6 +22,9 @@ MAX_LINE_BYTES = 1 << 28
 _OPENING = b'{"format":%d,"id":' % FORMAT
 
 Stretch = tuple[int, int, int]  # a part of a run that has no gaps
+# Wide enough for any real job, and narrow enough that no sum, square or date made from them overflows.
+Amount = Annotated[int, Meta(gt=-(2**53), lt=2**53)]
+Lapse = Annotated[float, Meta(gt=-1e12, lt=1e12)]
 
 
 class Place(Struct, frozen=True, kw_only=True):
@@ -48,6 +51,17 @@ class Place(Struct, frozen=True, kw_only=True):
 class Record(Result, frozen=True, kw_only=True):
     """A line of a results file. JSON has no infinity, so a token of probability 0 has a logprob of null."""
 
+    prompt_tokens: Amount = 0
+    cached_tokens: Amount = 0
+    new_tokens: Amount = 0
+    draft_tokens: Amount = 0
+    accepted_draft_tokens: Amount = 0
+    draft_steps: Amount = 0
+    released_at: Annotated[float, Meta(ge=0, lt=1e11)]
+    queue_s: Lapse = 0.0
+    prefill_s: Lapse = 0.0
+    decode_s: Lapse = 0.0
+    itl_ms: list[Lapse] = []
     logprobs: list[float | None] | None = None  # type: ignore[assignment]
     top_logprobs: list[list[tuple[int, float | None]]] | None = None  # type: ignore[assignment]
     run: Place = Place()
@@ -153,7 +167,8 @@ class Results:
             problem = str(error)
         # After a power cut, what was never written may read as zeros.
         written = line.partition(b"\0")[0]
-        cut_off = not line.endswith(b"\n") and len(line) < MAX_LINE_BYTES
+        several = "trailing characters" in problem and written == line  # as where lines end in CR
+        cut_off = not (line.endswith(b"\n") or several) and len(line) < MAX_LINE_BYTES
         if cut_off and (
             written.startswith(_OPENING) or (_OPENING.startswith(written) and (written or number > 1))
         ):
@@ -161,7 +176,7 @@ class Results:
         with suppress(ValueError, RecursionError):
             if (found := msgspec.json.decode(line, type=_Versioned).format) > FORMAT:
                 raise OutputFileError(f"{self.name}:{number}: format {found} needs a newer Treadle")
-        if not self._end:
+        if not (self._end or written.startswith(_OPENING)):
             raise OutputFileError(f"{self.name} is not a results file (line {number}: {problem})")
         raise OutputFileError(
             f"{self.name}:{number}: this result is damaged ({problem}). "

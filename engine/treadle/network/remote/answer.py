@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from treadle.events import Event, FinishReason, Generated, Prefilled, Result
 from treadle.request import Request, listed
-from treadle.runs.results import Record
+from treadle.runs.results import Amount, Record
 
 MAX_EVENT_BYTES = 64 << 20
 # All that a server may or may not tell.
@@ -67,23 +67,23 @@ class _Choice(Struct):
 
 
 class _Details(Struct):
-    cached_tokens: int | None = None
+    cached_tokens: Amount | None = None
 
 
 class _Usage(Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: Amount | None = None
+    completion_tokens: Amount | None = None
     prompt_tokens_details: _Details | None = None
 
 
 class _Timings(Struct):
     """llama-server's."""
 
-    cache_n: int | None = None
-    prompt_n: int | None = None
-    predicted_n: int | None = None
-    draft_n: int | None = None
-    draft_n_accepted: int | None = None
+    cache_n: Amount | None = None
+    prompt_n: Amount | None = None
+    predicted_n: Amount | None = None
+    draft_n: Amount | None = None
+    draft_n_accepted: Amount | None = None
 
 
 class _Chunk(Struct):

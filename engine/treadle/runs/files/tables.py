@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -71,7 +72,7 @@ def table_rows(text: str, name: str, field: str | None) -> Iterator[Row]:
             "Name the column with --field, or pass --format text if each line is a prompt"
         )
     names = [each or f"column_{index}" for index, each in enumerate(header.names, 1)]
-    if twice := next((each for each in names if names.count(each) > 1), None):
+    if twice := next((each for each, count in Counter(names).items() if count > 1), None):
         raise PromptFileError(f"{name}:{header.line}: two columns are named `{twice}`")
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = list(itertools.islice(io.StringIO(text), header.line, None))
@@ -145,5 +146,5 @@ def parquet_rows(data: bytes, name: str, max_bytes: int) -> Iterator[Row]:
             for record in batch.to_pylist():
                 # Through JSON, dates and bytes become what a results file will hold, and the limits apply.
                 yield json_row(next(numbers), msgspec.json.encode(record, enc_hook=str).decode())
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise PromptFileError(f"{name}: this Parquet file cannot be read: {error}") from None
