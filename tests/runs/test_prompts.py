@@ -183,6 +183,16 @@ def test_data_set_layouts(record, layout, expected):
     assert {name: getattr(prompts.requests[0], name) for name in expected} == expected
 
 
+def test_a_batch_line_means_what_it_would_to_the_server():
+    def line(**fields):
+        return read_record({"body": {"messages": [user("Hi")], **fields}})
+
+    request = line(guided_choice=["a"], min_tokens=2, top_k=-1, stop_token_ids=[7])
+    assert (request.choices, request.min_new_tokens, request.sampling.top_k) == (["a"], 2, 0)
+    assert (request.stop, request.meta) == ([7], {})
+    assert line(tools=[{"type": "function"}]).error == "`tools` is not supported"
+
+
 def test_parquet():
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     columns = {"prompt": [[user("Hi")], None], "day": [datetime.date(2020, 1, 2)] * 2}

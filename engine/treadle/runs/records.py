@@ -1,10 +1,13 @@
 """What the readers of every format have in common."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from treadle.errors import RequestError
+from treadle.errors import RequestError, explained
+
+Shape = TypeVar("Shape")
 
 MAX_NESTING = 64
 MAX_RECORD_CHARACTERS = 8_000_000
@@ -33,6 +36,13 @@ def parse_json(text: str) -> Any:
     if text.count("[") + text.count("{") > MAX_NESTING and _depth(value) > MAX_NESTING:
         raise RequestError(TOO_DEEP)
     return value
+
+
+def converted(fields: Mapping[str, Any], shape: type[Shape]) -> Shape:
+    try:
+        return msgspec.convert(fields, shape)
+    except msgspec.ValidationError as error:
+        raise RequestError(explained(error)) from None
 
 
 def json_row(line: int, text: str) -> Row:

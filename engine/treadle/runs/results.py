@@ -61,7 +61,7 @@ class Record(Result, frozen=True, kw_only=True):
     queue_s: Lapse = 0.0
     prefill_s: Lapse = 0.0
     decode_s: Lapse = 0.0
-    itl_ms: list[Lapse] = []
+    itl_ms: list[Lapse] = msgspec.field(default_factory=list)
     logprobs: list[float | None] | None = None  # type: ignore[assignment]
     top_logprobs: list[list[tuple[int, float | None]]] | None = None  # type: ignore[assignment]
     run: Place = Place()

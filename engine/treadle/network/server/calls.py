@@ -1,48 +1,25 @@
 """The body of an OpenAI call -> Treadle's requests, and the form that the reply is to take."""
 
 import secrets
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from treadle.errors import RequestError, explained
+from treadle.errors import RequestError
 from treadle.network.server import settings as limits
 from treadle.network.server.errors import ApiError
 from treadle.network.server.settings import Settings
 from treadle.request import Request, listed
-from treadle.runs.records import parse_json
+from treadle.runs.openai_fields import translated
+from treadle.runs.records import converted, parse_json
 
-Shape = TypeVar("Shape")
-
-# Other servers' names for Treadle's fields. Of two for one field, the later wins.
-_ALIASES = {
-    "max_tokens": "max_new_tokens",
-    "max_completion_tokens": "max_new_tokens",
-    "min_tokens": "min_new_tokens",
-    "repeat_penalty": "repetition_penalty",
-    "guided_json": "json_schema",
-    "guided_regex": "regex",
-    "guided_choice": "choices",
-}
-# Passing over these would give another answer than the one that was asked for.
-_UNSUPPORTED = ("tools", "functions", "suffix", "audio", "continue_final_message", "structured_outputs")
 _COMPILED = ("json_schema", "regex", "choices", "grammar", "forced_prefix")
 
 
 class _StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-
-
-class _NamedSchema(Struct):
-    schema: dict[str, Any] = {}
-
-
-class _ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _NamedSchema | None = None
 
 
 class _Envelope(Struct):
@@ -53,10 +30,6 @@ class _Envelope(Struct):
     stream: bool = False
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
     echo: bool = False
-    logprobs: bool | Annotated[int, Meta(ge=0)] = False
-    response_format: _ResponseFormat | None = None
-    stop_token_ids: list[int] = []
-    best_of: int | None = None
     return_result: bool = False
 
 
@@ -89,22 +62,21 @@ def read_object(body: bytes) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def converted(fields: Mapping[str, Any], shape: type[Shape]) -> Shape:
-    try:
-        return msgspec.convert(fields, shape)
-    except msgspec.ValidationError as error:
-        raise RequestError(explained(error)) from None
-
-
 def read_call(body: bytes, settings: Settings, number: int, *, chat: bool) -> Call:
     """`number` is different for every call, so that equal ones draw different samples."""
     given = read_object(body)
     envelope = converted(given, _Envelope)
-    _refuse_unsupported(given, envelope, chat)
+    if chat and envelope.echo:
+        raise RequestError("`echo` belongs to /v1/completions")
     prompts = _prompts(given, chat)
     call_id = f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}"
     model, adapter = _adapter(given, envelope, settings)
-    fields = {**settings.defaults, "id": call_id, "raw": not chat} | _translated(given, envelope) | adapter
+    own = translated(
+        {name: value for name, value in given.items() if name not in _Envelope.__struct_fields__}
+    )
+    if envelope.echo and own.get("logprobs"):
+        own["prompt_logprobs"] = True
+    fields = {**settings.defaults, "id": call_id, "raw": not chat} | own | adapter
     if score_only := envelope.echo and fields.get("max_new_tokens") == 0:
         fields["max_new_tokens"] = 1
     shared = Request.from_fields(fields)
@@ -122,16 +94,6 @@ def read_call(body: bytes, settings: Settings, number: int, *, chat: bool) -> Ca
         score_only=score_only,
         return_result=envelope.return_result,
     )
-
-
-def _refuse_unsupported(given: dict[str, Any], envelope: _Envelope, chat: bool) -> None:
-    for name in _UNSUPPORTED:
-        if given.get(name) and not (name == "tools" and given.get("tool_choice") == "none"):
-            raise RequestError(f"`{name}` is not supported")
-    if envelope.best_of not in (None, given.get("n", 1)):
-        raise RequestError("`best_of` is not supported; `num_beams` searches for the likeliest answers")
-    if chat and envelope.echo:
-        raise RequestError("`echo` belongs to /v1/completions")
 
 
 def _prompts(given: dict[str, Any], chat: bool) -> list[dict[str, Any]]:
@@ -167,31 +129,6 @@ def _adapter(given: dict[str, Any], envelope: _Envelope, settings: Settings) -> 
     if envelope.lora is not None or (settings.adapters and name != settings.served_name):
         raise ApiError(404, "there is no such model or adapter; /v1/models lists them", "model_not_found")
     return settings.served_name, {}
-
-
-def _translated(given: dict[str, Any], envelope: _Envelope) -> dict[str, Any]:
-    fields = {name: value for name, value in given.items() if name not in _Envelope.__struct_fields__}
-    for alias, name in _ALIASES.items():
-        if alias in fields:
-            fields[name] = fields.pop(alias)
-    if fields.get("top_k") == -1:
-        fields["top_k"] = 0
-    if envelope.stop_token_ids and isinstance(stop := fields.get("stop", []), str | list):
-        fields["stop"] = [*listed(stop), *envelope.stop_token_ids]
-    if envelope.logprobs is not False:
-        fields["logprobs"] = True
-        if envelope.logprobs is not True:
-            fields["top_logprobs"] = envelope.logprobs
-        if envelope.echo:
-            fields["prompt_logprobs"] = True
-    match envelope.response_format:
-        case _ResponseFormat(type="json_object"):
-            fields["json_schema"] = {"type": "object"}
-        case _ResponseFormat(type="json_schema", json_schema=named):
-            if named is None:
-                raise RequestError("`response_format` of type json_schema needs a `json_schema`")
-            fields["json_schema"] = named.schema
-    return fields
 
 
 def _check_limits(request: Request, prompts: int, body_bytes: int, settings: Settings) -> None:

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from treadle.errors import RequestError
-from treadle.network.server.calls import converted, read_object
+from treadle.network.server.calls import read_object
 from treadle.network.server.completions import Completions, read_body
 from treadle.network.server.errors import ApiError, json_response
 from treadle.network.server.guard import Guard
@@ -24,6 +24,7 @@ from treadle.network.server.model import Model
 from treadle.network.server.settings import Settings
 from treadle.network.server.switchboard import Switchboard
 from treadle.request import Request
+from treadle.runs.records import converted
 from treadle.sampling import Count
 
 Endpoint = Callable[[HttpRequest], Awaitable[Response]]

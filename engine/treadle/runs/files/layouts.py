@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from treadle.errors import RequestError
 from treadle.request import FIELDS, PROMPT_FIELDS, Request, Unreadable
+from treadle.runs.openai_fields import translated
 from treadle.runs.schedule import Entry
 
 Fields = dict[str, Any]
@@ -31,7 +32,6 @@ _ROLES = {
     "tool": ("tool", "observation", "function_response"),
 }
 _SPEAKERS = {speaker: role for role, speakers in _ROLES.items() for speaker in speakers}
-_OPENAI_NAMES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"}
 
 
 @lru_cache(maxsize=1024)
@@ -174,18 +174,7 @@ def _take_batch_line(rest: Fields) -> Fields:
     rest.pop("method", None)
     if not url.endswith("/completions"):
         raise RequestError(f"`url` is {url}; only /v1/chat/completions and /v1/completions can be run")
-    rest |= {_OPENAI_NAMES.get(name, name): each for name, each in body.items() if each is not None}
-    if type(count := rest.get("logprobs")) is int:  # as /v1/completions spells it
-        rest |= {"logprobs": True, "top_logprobs": count}
-    match rest.pop("response_format", None):
-        case {"type": "json_schema", "json_schema": {"schema": schema}}:
-            rest["json_schema"] = schema
-        case {"type": "json_object"}:
-            rest["json_schema"] = {"type": "object"}
-        case None | {"type": "text"}:
-            pass
-        case _:
-            raise RequestError("`response_format` must be text, json_object, or json_schema with a `schema`")
+    rest |= translated(body)
     if not (given := [name for name in ("messages", "prompt") if name in rest]):
         raise RequestError("`body` has neither `messages` nor `prompt`")
     prompt = _take_column(rest, _only(given))
