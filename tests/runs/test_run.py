@@ -108,6 +108,14 @@ def test_a_later_turn_follows_the_models_own_answer_in_the_same_place():
     assert prompts(source)[3:] == ["Other"]
 
 
+def test_a_raw_conversation_stays_raw():
+    source, run = scripted_run([Entry(Request(prompt="One", raw=True), (" Three",))])
+    source.start()
+    source.finish(1, text=" Two")
+    run.advance()
+    assert (source.requests[1].prompt, source.requests[1].messages) == ("One Two Three", None)
+
+
 def test_turns_after_a_failed_one_fail_too():
     source, run = scripted_run([Entry(Request(prompt="One", origin="a:1"), ("Two", "Three"))])
     source.start()

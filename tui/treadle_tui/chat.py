@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from treadle.combinations import clashes
 from treadle.errors import OptionError, RequestError
 from treadle.request import PROMPT_FIELDS, Request
+from treadle.runs.conversation import follow_up, is_chat, messages_of, turn
 from treadle.runs.files.prompts import Reading, read_prompt_file
 from treadle.runs.output import OutputFile
 from treadle.runs.records import parse_json
@@ -61,11 +62,11 @@ class Chat:
         earlier = _request(job)
         if earlier.token_ids is not None:
             raise RequestError(f"job {job.number} was given as token ids, so it takes no reply")
-        if earlier.raw and earlier.prompt is not None:
-            return self._add_typed(self.settings | {"prompt": earlier.prompt + job.text + text, "raw": True})
-        turns = [*_messages(earlier), _turn("assistant", job.text), _turn("user", text)]
-        fields = self.settings | {name: getattr(earlier, name) for name in _OF_A_CONVERSATION} | self._changes
-        return self._add_typed(fields | {"messages": turns, "raw": None, "add_bos": None})
+        fields = self.settings
+        if is_chat(earlier):
+            fields |= {name: getattr(earlier, name) for name in _OF_A_CONVERSATION} | self._changes
+            fields |= {"raw": None, "add_bos": None}
+        return self._add_typed(fields | follow_up(earlier, job.text, text))
 
     def again(self, job: Job, edited: str | None = None) -> range:
         """With another seed, the settings that have been changed since, and any other last turn."""
@@ -112,8 +113,8 @@ def save_conversation(job: Job, name: str) -> None:
     """As a prompt file that gives this answer again. A chat ends with the answer, which a run leaves out."""
     request = _request(job)
     fields = request.given_fields() | {"id": job.id, "priority": None}
-    if request.token_ids is None and not (request.raw and request.prompt is not None):
-        fields |= {"prompt": None, "messages": [*_messages(request), _turn("assistant", job.text)]}
+    if is_chat(request):
+        fields |= {"prompt": None, "messages": [*messages_of(request), turn("assistant", job.text)]}
     line = {name: value for name, value in fields.items() if value is not None}
     _save(name, msgspec.json.encode(line) + b"\n")
 
@@ -137,11 +138,3 @@ def _request(job: Job) -> Request:
     if not isinstance(job.request, Request):
         raise RequestError(f"job {job.number} is no valid request")
     return job.request
-
-
-def _messages(request: Request) -> list[Mapping[str, Any]]:
-    return list(request.messages or [_turn("user", request.prompt or "")])
-
-
-def _turn(role: str, text: str) -> Fields:
-    return {"role": role, "content": text}

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from treadle.errors import RequestError
 from treadle.events import Result
 from treadle.request import Request, Unreadable, with_system
+from treadle.runs.conversation import is_chat, messages_of
 from treadle.runs.report import ratio
 from treadle.runs.schedule import Ticket
 
@@ -66,7 +67,7 @@ class Job(Struct, gc=False):
         return job
 
     def keep(self, result: Result) -> None:
-        lists = dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"))
+        lists = dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"))
         self.result = replace(result, prompt_token_ids=[], token_ids=[], itl_ms=[], request={}, **lists)
         self.id, self.text, self.reason = result.id, result.text, ""
         self.replica = result.replica
@@ -135,10 +136,10 @@ class Job(Struct, gc=False):
             return []
         if request.token_ids is not None:
             return [("", " ".join(map(str, request.token_ids)))]
-        if request.raw and request.prompt is not None:
-            return [("", request.prompt)]
-        messages = request.messages or [{"role": "user", "content": request.prompt or ""}]
-        return [(str(each.get("role", "")), _content(each)) for each in with_system(messages, request.system)]
+        if not is_chat(request):
+            return [("", request.prompt or "")]
+        messages = with_system(messages_of(request), request.system)
+        return [(str(each.get("role", "")), _content(each)) for each in messages]
 
 
 def _content(message: Mapping[str, Any]) -> str:

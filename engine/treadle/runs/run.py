@@ -24,6 +24,7 @@ from treadle.events import (
     Waiting,
 )
 from treadle.request import Request, Unreadable
+from treadle.runs.conversation import follow_up
 from treadle.runs.resume import Ledger, probe_of
 from treadle.runs.schedule import Addition, Entry
 from treadle.runs.steering import Answer, EngineClock, Steering, renumbered
@@ -281,14 +282,8 @@ class Run:
         elif earlier.finish_reason == "cancelled":
             self._end_unsent(job, "cancelled")
         else:
-            asked = earlier.request.get("messages") or [
-                {"role": "user", "content": earlier.request["prompt"]}
-            ]
-            turns = [
-                {"role": "assistant", "content": earlier.text},
-                {"role": "user", "content": request.prompt},
-            ]
-            return replace(request, prompt=None, messages=[*asked, *turns])
+            asked = Request.from_fields(earlier.request)
+            return replace(request, **follow_up(asked, earlier.text, request.prompt or ""))
         return None
 
     def _finish(self, job: int, result: Result, moment: float) -> None:

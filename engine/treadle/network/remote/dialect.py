@@ -7,6 +7,7 @@ from msgspec import Struct
 from treadle.errors import RequestError
 from treadle.events import Provenance
 from treadle.request import SAMPLING_FIELDS, Request, derived_seed, job_id, listed, with_system
+from treadle.runs.conversation import is_chat, messages_of
 
 _RENAMED = {"min_new_tokens": "min_tokens"}
 _RENAMED_FOR_LLAMA_CPP = {"repetition_penalty": "repeat_penalty"}
@@ -81,9 +82,6 @@ class Dialect(Struct, frozen=True):
 def _prompt(request: Request) -> dict[str, Any]:
     if sum(each is not None for each in (request.prompt, request.messages, request.token_ids)) != 1:
         raise RequestError("give exactly one of `prompt`, `messages` and `token_ids`")
-    if request.token_ids is not None:
-        return {"prompt": request.token_ids}
-    if request.raw and request.prompt is not None:
-        return {"prompt": request.prompt}
-    messages = [{"role": "user", "content": request.prompt}] if request.messages is None else request.messages
-    return {"messages": with_system(messages, request.system)}
+    if is_chat(request):
+        return {"messages": with_system(messages_of(request), request.system)}
+    return {"prompt": request.prompt if request.token_ids is None else request.token_ids}
