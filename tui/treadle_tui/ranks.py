@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import Protocol, Self, TypeVar
 
 from treadle.events import Result
-from treadle.runs.report import ratio
+from treadle.runs.report import latencies, ratio
 from treadle.runs.schedule import MAX_JOBS
 
 Value = TypeVar("Value")
 
 # In these orders running jobs come first and waiting ones last, with the finished between them.
 _FIGURES: dict[str, Callable[[Result], float]] = {
-    "slowest": lambda result: -(result.queue_s + result.prefill_s + result.decode_s),
-    "ttft": lambda result: -(result.queue_s + result.prefill_s),
+    "slowest": lambda result: -latencies(result)["e2el"],
+    "ttft": lambda result: -latencies(result)["ttft"],
     "tokens": lambda result: -result.new_tokens,
     "tok/s": lambda result: ratio(result.new_tokens - 1, result.decode_s) or 1e30,
 }

@@ -5,6 +5,7 @@ import re
 import msgspec
 
 ABSENT = "-"
+EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 NO_TEMPLATE = "the model has no chat template, so prompts are completed as raw text; see --chat-template"
 # What a terminal would obey or hide: controls, direction marks, line separators and lone surrogates.

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from treadle.events import Provenance
+from treadle.events import Provenance, Result
 from treadle.runs.results import Record, Stretch
 from treadle.runs.schedule import Level
 
@@ -47,6 +47,23 @@ def ratio(part: float, whole: float) -> float | None:
     return part / whole if whole > 0 else None
 
 
+def latencies(result: Result) -> dict[str, float]:
+    """A job's own, in seconds. One of a single token has no `tpot`."""
+    ttft = result.queue_s + result.prefill_s
+    seconds = {
+        "ttft": ttft,
+        "e2el": ttft + result.decode_s,
+        "queue": result.queue_s,
+        "prefill": result.prefill_s,
+        "decode": result.decode_s,
+    }
+    if result.new_tokens > 1:
+        seconds["tpot"] = result.decode_s / (result.new_tokens - 1)
+    if "queue_s" in result.absent:
+        del seconds["queue"], seconds["prefill"]
+    return seconds
+
+
 class Questions(Struct, frozen=True, kw_only=True):
     """What a report is asked besides its usual figures."""
 
@@ -71,11 +88,8 @@ class Timing(Struct, frozen=True, gc=False):
     queue_s: float
     prefill_s: float
     decode_s: float
-    queue_known: bool = True  # otherwise `prefill_s` includes the server's queue
-
-    @property
-    def e2el_s(self) -> float:
-        return self.queue_s + self.prefill_s + self.decode_s
+    e2el_s: float
+    queue_known: bool  # otherwise `prefill_s` includes the server's queue
 
 
 class Tally:
@@ -107,7 +121,8 @@ class Tally:
         stretch = record.run.stretch
         first, last = self._stretches.get(stretch, (math.inf, -math.inf))
         if record.completed:
-            last = max(last, record.released_at + record.queue_s + record.prefill_s + record.decode_s)
+            seconds = latencies(record)
+            last = max(last, record.released_at + seconds["e2el"])
             self._absent.update(record.absent)
             for name in _COUNTS:
                 self._totals[name] += getattr(record, name)
@@ -116,7 +131,7 @@ class Tally:
             if record.run.paused:
                 self._totals["paused"] += 1
             else:
-                self._time(record)
+                self._time(seconds, record.itl_ms)
         self._stretches[stretch] = min(first, record.released_at), last
 
     def origins(self) -> dict[Stretch, float]:
@@ -171,23 +186,11 @@ class Tally:
                 figures[f"{statistic}_{name}"] = value
         return figures
 
-    def _time(self, record: Record) -> None:
-        ttft_s = record.queue_s + record.prefill_s
-        seconds = {
-            "ttft": ttft_s,
-            "e2el": ttft_s + record.decode_s,
-            "queue": record.queue_s,
-            "prefill": record.prefill_s,
-            "decode": record.decode_s,
-        }
-        if "queue_s" in record.absent:
-            del seconds["queue"], seconds["prefill"]
-        if record.new_tokens > 1:
-            seconds["tpot"] = record.decode_s / (record.new_tokens - 1)
+    def _time(self, seconds: dict[str, float], itl_ms: list[float]) -> None:
         for name, value in seconds.items():
             self.latencies_ms[name].append(1000 * value)
         # Tokens of one step arrive together, and ITL is the time between arrivals.
-        self.latencies_ms["itl"].extend(filter(None, record.itl_ms))
+        self.latencies_ms["itl"].extend(filter(None, itl_ms))
         limits = self._questions.goodput.items()
         self._totals["good"] += all(seconds.get(name, 0.0) <= limit / 1000 for name, limit in limits)
 
@@ -251,7 +254,13 @@ class Report:
         for column, groups in self._splits.items():
             groups[_label(look_up(record.meta, column))].add(record)
         if record.completed and not place.paused:
-            times = record.released_at, record.queue_s, record.prefill_s, record.decode_s
+            times = (
+                record.released_at,
+                record.queue_s,
+                record.prefill_s,
+                record.decode_s,
+                latencies(record)["e2el"],
+            )
             counts = record.told("prompt_tokens"), record.told("new_tokens")
             stretch, queue_known = place.stretch, "queue_s" not in record.absent
             self.timings.append(

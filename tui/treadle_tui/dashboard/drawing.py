@@ -9,11 +9,10 @@ from rich.segment import Segment
 from rich.style import Style
 
 from treadle_tui.dashboard.palette import Palette
-from treadle_tui.text import visible
+from treadle_tui.text import EIGHTHS, visible
 
 Line = list[Segment]
 
-_EIGHTHS = " ▁▂▃▄▅▆▇█"
 _WORD = re.compile(r"\s*\S+|\s+")
 
 
@@ -84,7 +83,7 @@ def graph(values: Sequence[float], width: int, height: int, style: Style, peak: 
     rows = []
     for floor in range(8 * (height - 1), -1, -8):
         blocks = [
-            _EIGHTHS[0 if level <= floor else 8 if level > floor + 8 else level - floor] for level in levels
+            EIGHTHS[0 if level <= floor else 8 if level > floor + 8 else level - floor] for level in levels
         ]
         rows.append([Segment("".join(blocks).rjust(width), style)])
     return rows

@@ -10,12 +10,11 @@ from rich.text import Text
 
 from treadle_tui.report.charts import BINS, PHASES, Curves, Histograms, Timeline
 from treadle_tui.report.content import Section, Table
-from treadle_tui.text import duration, milliseconds, rate, visible
+from treadle_tui.text import EIGHTHS, duration, milliseconds, rate, visible
 
 WIDEST = 140
 UNSEEN_WIDTH = 110  # where there is no terminal to measure
 LABEL_CELLS = 16
-_EIGHTHS = " ▁▂▃▄▅▆▇█"
 _RUN_COLOURS = ("blue", "magenta")
 _PHASE_MARKS = dict(zip(PHASES, (("─", "dim"), ("▒", "yellow"), ("█", "green")), strict=True))
 
@@ -87,7 +86,7 @@ def _histograms(section: Histograms, width: int) -> table.Table:
     for chart in section.charts:
         for name, counts, colour in zip(section.runs, chart.counts, _RUN_COLOURS, strict=False):
             cells, peak = max(1, (width - 46) // BINS), max(counts) or 1
-            bars = "".join(_EIGHTHS[math.ceil(8 * count / peak)] * cells for count in counts)
+            bars = "".join(EIGHTHS[math.ceil(8 * count / peak)] * cells for count in counts)
             grid.add_row(
                 Text(f"{chart.name} {name[0]}" if len(section.runs) > 1 else chart.name),
                 Text(milliseconds(chart.edges_ms[0])),

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 
 from treadle.events import Event, Finished, Generated, Prefilled, Ready, Result, Stepped, Waiting
 from treadle.network.server.replies import finish_reason
+from treadle.runs.report import latencies
 
 SECONDS = [scale * 10.0**power for power in range(-3, 4) for scale in (1, 2.5, 5)]
 TOKENS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
@@ -36,6 +37,14 @@ _HISTOGRAMS = {
     "request_decode_time_seconds": "The first token to the last",
     "request_prompt_tokens": "Prompt tokens of a job",
     "request_generation_tokens": "Tokens that a job generated",
+}
+_LATENCIES = {
+    "ttft": "time_to_first_token_seconds",
+    "tpot": "request_time_per_output_token_seconds",
+    "e2el": "e2e_request_latency_seconds",
+    "queue": "request_queue_time_seconds",
+    "prefill": "request_prefill_time_seconds",
+    "decode": "request_decode_time_seconds",
 }
 
 
@@ -121,19 +130,9 @@ class Metrics:
         self._endings.labels(self._model, finish_reason(result)).inc()
         if result.finish_reason in {"error", "cancelled"}:
             return
-        first = result.queue_s + result.prefill_s
-        values = {
-            "time_to_first_token_seconds": first,
-            "e2e_request_latency_seconds": first + result.decode_s,
-            "request_queue_time_seconds": result.queue_s,
-            "request_prefill_time_seconds": result.prefill_s,
-            "request_decode_time_seconds": result.decode_s,
-            "request_prompt_tokens": result.prompt_tokens,
-            "request_generation_tokens": result.new_tokens,
-        }
-        if result.new_tokens > 1:
-            values["request_time_per_output_token_seconds"] = result.decode_s / (result.new_tokens - 1)
-        for name, value in values.items():
-            self._histograms[name].observe(value)
+        for name, seconds in latencies(result).items():
+            self._histograms[_LATENCIES[name]].observe(seconds)
+        self._histograms["request_prompt_tokens"].observe(result.prompt_tokens)
+        self._histograms["request_generation_tokens"].observe(result.new_tokens)
         for gap in filter(None, result.itl_ms):
             self._histograms["inter_token_latency_seconds"].observe(gap / 1000)
