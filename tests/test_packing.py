@@ -1,6 +1,7 @@
 """Codes that were quantised elsewhere, through the packed form and the kernels, against numpy."""
 
 from array import array
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from treadle import Engine, _cpu
 from treadle.backends.batch import Span
 from treadle.backends.packing import Format, Quantised, pack, round_up
 
-OUTPUTS, ROWS = 64, 19
+OUTPUTS, ROWS = 13 * 32, 19  # two threads get bundles of four panels and of three
 
 
 def random_codes(random, form, inputs):
@@ -47,8 +48,9 @@ def multiplier(instruction_set, quantised, rows):
 
 
 @pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
-@pytest.mark.parametrize("group", [16, 32, 48, 64, 96, 128, 160])
-@pytest.mark.parametrize(("bits", "has_offsets"), [(4, False), (4, True), (8, False), (8, True), (16, False)])
+@pytest.mark.parametrize(
+    ("bits", "has_offsets", "group"), [*product([4, 8], [False, True], [16, 32, 64, 192]), (16, False, 128)]
+)
 def test_foreign_codes_multiply_as_numpy_does(instruction_set, group, bits, has_offsets):
     random = np.random.default_rng(group)
     for inputs, permuted in [
@@ -65,10 +67,12 @@ def test_foreign_codes_multiply_as_numpy_does(instruction_set, group, bits, has_
         found = multiply(range(ROWS))
         # What is left is the rounding of the activations.
         assert np.linalg.norm(found - truth) < (3e-4 if bits == 16 else 0.012) * np.linalg.norm(truth)
-        np.testing.assert_array_equal(np.concatenate([multiply([row]) for row in range(ROWS)]), found)
+        for count in (1, 2, 3):
+            parts = [multiply(range(ROWS)[row : row + count]) for row in range(0, ROWS, count)]
+            np.testing.assert_array_equal(np.concatenate(parts), found)
 
 
-@pytest.mark.parametrize(("bits", "group", "limit"), [(16, 16, 2e-5), (8, 32, 5e-3), (4, 16, 0.3)])
+@pytest.mark.parametrize(("bits", "group", "limit"), [(16, 64, 2e-5), (8, 32, 5e-3), (4, 16, 0.3)])
 def test_a_model_in_short_permuted_groups(tmp_path, monkeypatch, bits, group, limit):
     def choose(weights, inputs, **_):
         order = tuple(np.random.default_rng(inputs).permutation(inputs).tolist())
@@ -84,7 +88,7 @@ def test_a_model_in_short_permuted_groups(tmp_path, monkeypatch, bits, group, li
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"group": 24}, "multiple of 16"),
+        ({"group": 48}, "16 or 32"),
         ({"group": 32, "rotated": True}, "multiple of 64"),
         ({"group": 32, "permutation": (0,) * 96}, "each of the 96 inputs once"),
     ],

@@ -12,8 +12,8 @@ namespace treadle {
 
 constexpr int kPanelColumns = 32;
 constexpr int kHalfPanel = kPanelColumns / 2;
-constexpr int kBlockInputs = 64;  // rotations cover whole blocks, and groups that do are the quickest
-constexpr int kPieceInputs = 16;  // any group is whole pieces
+constexpr int kBlockInputs = 64;  // rotations cover whole blocks, as do all groups but those of 16 and 32
+constexpr int kBundlePanels = 4;
 constexpr int kLineBytes = 64;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadWidth = 256;
@@ -45,7 +45,7 @@ struct Matrix {
 struct GroupScale {
     float scale;
     float sum;      // of the codes
-    int32_t start;  // cancels the middle of 8-bit weights
+    int32_t start;  // cancels the middle of the weights' codes
 };
 
 // Rows quantised to meet one matrix: 16-bit codes for 16-bit weights, otherwise 8-bit. Rows are interleaved
@@ -101,6 +101,26 @@ struct Scoring {
 struct Rows {
     float* data;
     size_t stride;
+};
+
+// Evenly spaced panels that are multiplied together. A core reads memory much faster in several streams than
+// in one, which pays while rows are so few that memory is the limit. Beyond that a bundle is one panel.
+struct Bundle {
+    int first, spacing, count;
+
+    __attribute__((always_inline)) int operator[](int index) const { return first + index * spacing; }
+};
+
+constexpr __attribute__((always_inline)) int most_rows_for_bundles(int bits) { return bits == 4 ? 1 : 2; }
+
+// Where each panel of a bundle goes.
+struct Outputs {
+    Rows first;
+    size_t pitch;
+
+    __attribute__((always_inline)) Rows operator[](int index) const {
+        return {first.data + index * pitch, first.stride};
+    }
 };
 
 // One layer's cache. A block holds one KV head of one page: keys, values, then three floats a token.
@@ -165,16 +185,16 @@ struct Kernels {
     // and a block more.
     void (*quantise_row)(const float* source, const Prologue&, const Matrix&, const Activations&, int row,
                          int first, int end, float* scratch);
-    // One panel for some rows, fetching the next weights meanwhile.
-    void (*multiply_panel)(const Matrix&, int panel, const Activations&, int first_row, int end_row,
-                           const Epilogue&, Rows target, Upcoming);
+    // A lone panel fetches the next weights meanwhile. With more panels, the first row is 0.
+    void (*multiply_panels)(const Matrix&, Bundle, const Activations&, int first_row, int end_row,
+                            const Epilogue&, Outputs, Upcoming);
 
     // The listed rows times some ranks of a LowRank's `down`.
     void (*reduce_rows)(const float* down, int first_rank, int end_rank, const Prologue&, const int* rows,
                         int count, Rows source, Rows reduced);
     // Adds the listed rows times `up` to half a panel of `sums`, which is [row][kPanelColumns].
     void (*expand_rows)(const float* up, int ranks, const int* rows, int count, Rows reduced, float* sums);
-    // The epilogue alone, which here may have any activation.
+    // The epilogue alone, which here may have any activation. The target begins at the panel.
     void (*finish_panel)(const float* sums, int panel, int first_row, int end_row, const Epilogue&,
                          Activation, Rows target);
     // The target may be the source.

@@ -110,13 +110,18 @@ Activations Runner::quantise(const Linear& op) {
 
 int Runner::row_blocks() const { return std::clamp(rows_ / kRowsWorthABlock, 1, pool_.size()); }
 
+// The panels that a thread begins with. Each block of rows numbers the matrix's panels anew.
+Bundles Runner::share_of(const Matrix& matrix, int thread) const {
+    const int count = matrix.panel_count * row_blocks();
+    return {matrix, rows_, pool_.first_task(count, thread), pool_.first_task(count, thread + 1)};
+}
+
 // The panel that a thread will begin the next product with.
 Upcoming Runner::next_weights(int thread) const {
     for (size_t index = op_index_ + 1;; ++index) {
-        if (const auto* linear = std::get_if<Linear>(&ops_[index % ops_.size()])) {
-            const int panels = linear->matrix.panel_count;
-            return panel_of(linear->matrix, pool_.first_task(panels * row_blocks(), thread) % panels);
-        }
+        if (const auto* linear = std::get_if<Linear>(&ops_[index % ops_.size()]))
+            return panel_of(linear->matrix,
+                            share_of(linear->matrix, thread).first % linear->matrix.panel_count);
     }
 }
 
@@ -128,21 +133,26 @@ void Runner::execute(const Linear& op, const Batch&) {
     const int rows = rows_, blocks = row_blocks(), panels = matrix.panel_count;
     const Rows reduced = adapted_.empty() ? Rows{} : reduce(op);
     const bool in_steps = reduced.data || op.activation.kind != Activation::none;
-    float* sums =
-        in_steps ? per_thread_.reserve<float>(size_t(pool_.size()) * rows * kPanelColumns) : nullptr;
-    pool_.run(blocks * panels, [&, rows, blocks, panels, sums](int task, int thread) {
-        const int block = task / panels, panel = task % panels;
-        const bool runs_on = task >= pool_.first_task(blocks * panels, thread) &&
-                             task + 1 < pool_.first_task(blocks * panels, thread + 1);
-        Upcoming weights = runs_on ? panel_of(matrix, (panel + 1) % panels) : next_weights(thread);
-        weights.bytes = std::min(weights.bytes, matrix.panel_bytes);
-        const int first = rows * block / blocks, end = rows * (block + 1) / blocks;
-        if (!sums)
-            return kernels_.multiply_panel(matrix, panel, activations, first, end, op.epilogue, target,
-                                           weights);
-        multiply_in_steps(op, activations, reduced, panel, first, end, sums + thread * rows * kPanelColumns,
-                          weights);
-    });
+    const size_t each = size_t(rows) * kPanelColumns * kBundlePanels;
+    float* sums = in_steps ? per_thread_.reserve<float>(pool_.size() * each) : nullptr;
+    tasks_.clear();
+    for (int thread = 0; thread < pool_.size(); ++thread) tasks_.add(share_of(matrix, thread));
+    pool_.run_from(
+        [&](int thread) { return tasks_.first(thread); },
+        [&, rows, blocks, panels](int task, int thread) {
+            Bundle bundle = tasks_.find(task).bundle;
+            const int block = bundle.first / panels;
+            bundle.first %= panels;
+            const bool runs_on = task >= tasks_.first(thread) && task + 1 < tasks_.first(thread + 1);
+            Upcoming weights = runs_on ? panel_of(matrix, (bundle.first + 1) % panels) : next_weights(thread);
+            weights.bytes = std::min(weights.bytes, matrix.panel_bytes);
+            const int first = rows * block / blocks, end = rows * (block + 1) / blocks;
+            if (sums)
+                return multiply_in_steps(op, activations, reduced, bundle, first, end, sums + thread * each,
+                                         weights);
+            kernels_.multiply_panels(matrix, bundle, activations, first, end, op.epilogue,
+                                     outputs_of(bundle, op.epilogue, target), weights);
+        });
 }
 
 CacheLayer Runner::cache_layer(int layer) const {

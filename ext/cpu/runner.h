@@ -5,6 +5,7 @@
 #include <array>
 
 #include "batch.h"
+#include "bundles.h"
 #include "ops.h"
 
 namespace treadle {
@@ -21,8 +22,6 @@ struct CacheShape {
 
 // Throws unless the kernels can run this format. The panels are left for the caller to point at.
 Matrix describe_matrix(int outputs, int inputs, int bits, int group, bool has_offsets, bool rotated);
-
-inline int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 inline Upcoming panel_of(const Matrix& matrix, int panel) {
     return {matrix.panels + panel * matrix.panel_bytes, matrix.panel_bytes};
@@ -112,11 +111,12 @@ private:
     int row_blocks() const;
     void group_by_adapter(const std::vector<Span>&);
     Rows reduce(const Linear&);  // each adapted row times its `down`; no data if no adapter has this op
-    void multiply_in_steps(const Linear&, const Activations&, Rows reduced, int panel, int first_row,
+    void multiply_in_steps(const Linear&, const Activations&, Rows reduced, Bundle, int first_row,
                            int end_row, float* sums, Upcoming) const;
     void route(const Experts&);
     Rows multiply_experts(const std::vector<Linear>&, Rows source, bool by_slot, Scratch& memory);
     void store_row(const RotateAndStore&, const CacheLayer&, int kv_head, Rows source, int row, const Batch&);
+    Bundles share_of(const Matrix&, int thread) const;
     Upcoming next_weights(int thread) const;
     CacheLayer cache_layer(int layer) const;
     void compute_turns(const Batch&);
@@ -135,6 +135,7 @@ private:
     Routing routing_;
     size_t op_index_ = 0;
     int rows_ = 0;
+    BundleTasks tasks_;
 };
 
 }  // namespace treadle

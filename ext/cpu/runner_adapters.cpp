@@ -66,28 +66,32 @@ Rows Runner::reduce(const Linear& op) {
 }
 
 // The plain product goes to `sums`, since any term must be added before the bias and the activation.
-void Runner::multiply_in_steps(const Linear& op, const Activations& activations, Rows reduced, int panel,
+void Runner::multiply_in_steps(const Linear& op, const Activations& activations, Rows reduced, Bundle bundle,
                                int first_row, int end_row, float* sums, Upcoming upcoming) const {
     for (const AdaptedRows& group : adapted_) {
-        if (!group.term) continue;
-        const LowRank::Half* halves = &group.term->halves[2 * panel];
-        for (int rank = 0; rank < halves[0].ranks + halves[1].ranks; ++rank)
-            __builtin_prefetch(halves[0].up + rank * kHalfPanel);
-    }
-    Matrix alone = op.matrix;
-    alone.panels += panel * alone.panel_bytes;
-    kernels_.multiply_panel(alone, 0, activations, first_row, end_row, {}, {sums, kPanelColumns}, upcoming);
-    for (const AdaptedRows& group : adapted_) {
-        const auto first = std::ranges::lower_bound(group.rows, first_row);
-        const int count = int(std::ranges::lower_bound(group.rows, end_row) - first);
-        for (int h = 0; group.term && count > 0 && h < 2; ++h) {
-            const LowRank::Half half = group.term->halves[2 * panel + h];
-            kernels_.expand_rows(half.up, half.ranks, &*first, count,
-                                 {reduced.data + half.first_rank, reduced.stride}, sums + h * kHalfPanel);
+        for (int index = 0; group.term && index < bundle.count; ++index) {
+            const LowRank::Half* halves = &group.term->halves[2 * bundle[index]];
+            for (int rank = 0; rank < halves[0].ranks + halves[1].ranks; ++rank)
+                __builtin_prefetch(halves[0].up + rank * kHalfPanel);
         }
     }
-    kernels_.finish_panel(sums, panel, first_row, end_row, op.epilogue, op.activation,
-                          buffers_[op.target].rows);
+    const Outputs plain{{sums, kPanelColumns}, size_t(end_row) * kPanelColumns};
+    kernels_.multiply_panels(op.matrix, bundle, activations, first_row, end_row, {}, plain, upcoming);
+    const Outputs outputs = outputs_of(bundle, op.epilogue, buffers_[op.target].rows);
+    for (int index = 0; index < bundle.count; ++index) {
+        for (const AdaptedRows& group : adapted_) {
+            const auto first = std::ranges::lower_bound(group.rows, first_row);
+            const int count = int(std::ranges::lower_bound(group.rows, end_row) - first);
+            for (int h = 0; group.term && count > 0 && h < 2; ++h) {
+                const LowRank::Half half = group.term->halves[2 * bundle[index] + h];
+                kernels_.expand_rows(half.up, half.ranks, &*first, count,
+                                     {reduced.data + half.first_rank, reduced.stride},
+                                     plain[index].data + h * kHalfPanel);
+            }
+        }
+        kernels_.finish_panel(plain[index].data, bundle[index], first_row, end_row, op.epilogue,
+                              op.activation, outputs[index]);
+    }
 }
 
 }  // namespace treadle

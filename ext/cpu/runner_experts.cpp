@@ -80,17 +80,20 @@ Rows Runner::multiply_experts(const std::vector<Linear>& products, Rows source, 
 
     const size_t stride = stride_of(products[0].target);
     const Rows target{memory.reserve<float>(slots * stride), stride};
-    const int panels = products[0].matrix.panel_count, tasks = int(routing.busy.size()) * panels;
-    const auto weights_of = [&](int task) {
-        return panel_of(products[routing.busy[task / panels].expert].matrix, task % panels);
-    };
-    pool_.run(tasks, [&](int task, int) {
-        const Routing::Busy& each = routing.busy[task / panels];
+    tasks_.clear();
+    for (const Routing::Busy& each : routing.busy) {
+        const Matrix& matrix = products[each.expert].matrix;
+        tasks_.add({matrix, each.count, 0, matrix.panel_count});
+    }
+    pool_.run(tasks_.count(), [&](int task, int) {
+        const auto [busy, bundle] = tasks_.find(task);
+        const auto [next_busy, next] = tasks_.find(std::min(task + 1, tasks_.count() - 1));
+        const Routing::Busy& each = routing.busy[busy];
         const Linear& op = products[each.expert];
-        kernels_.multiply_panel(op.matrix, task % panels, each.activations, 0, each.count,
-                                {op.epilogue.bias, op.epilogue.gated, false},
-                                {target.data + each.first * stride, stride},
-                                weights_of(std::min(task + 1, tasks - 1)));
+        const Epilogue epilogue{op.epilogue.bias, op.epilogue.gated, false};
+        kernels_.multiply_panels(op.matrix, bundle, each.activations, 0, each.count, epilogue,
+                                 outputs_of(bundle, epilogue, {target.data + each.first * stride, stride}),
+                                 panel_of(products[routing.busy[next_busy].expert].matrix, next.first));
     });
     return target;
 }

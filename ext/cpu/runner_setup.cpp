@@ -22,8 +22,9 @@ Overloaded(Cases...) -> Overloaded<Cases...>;
 Matrix describe_matrix(int outputs, int inputs, int bits, int group, bool has_offsets, bool rotated) {
     require(bits == 4 || bits == 8 || (bits == 16 && !has_offsets),
             "codes have 4 or 8 bits, or 16 with no offset");
-    require(group > 0 && group % kPieceInputs == 0, "a group is a multiple of 16 inputs");
-    require(!rotated || group % kBlockInputs == 0, "a rotated group is a multiple of 64 inputs");
+    require(
+        (group > 0 && group % kBlockInputs == 0) || ((group == 16 || group == 32) && bits < 16 && !rotated),
+        "a group is a multiple of 64 inputs, or 16 or 32 narrow codes that are not rotated");
     require(outputs > 0 && inputs > 0 && inputs % group == 0, "a matrix has whole groups");
     const size_t column_bytes = inputs * bits / 8 + inputs / group * (bits == 16 ? 4 : 2) * (1 + has_offsets);
     return {nullptr,

@@ -140,7 +140,7 @@ int main() {
         run(**kernels, 8, 8, 4, 64);
         run(**kernels, 4, 4, 4, 64);
         // These have an adapter too.
-        run(**kernels, 16, 16, 16, 16);
+        run(**kernels, 8, 16, 16, 32);
         run(**kernels, 8, 8, 8, 16);
         run(**kernels, 4, 4, 4, 32);
     }

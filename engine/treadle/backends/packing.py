@@ -23,7 +23,7 @@ MOST_REPEATED = 0.75  # beyond this share of the inputs, 8-bit codes for all are
 
 class Format(Struct, frozen=True, kw_only=True):
     bits: int
-    group: int  # inputs that share a scale: a multiple of 16, or of 64 if rotated
+    group: int  # inputs that share a scale: a multiple of 64, or 16 or 32 narrow codes that are not rotated
     has_offsets: bool = False
     rotated: bool = False  # by a Hadamard transform of each 64 inputs, which activations then go through too
     permutation: tuple[int, ...] | None = None  # stored input i is input permutation[i], before any rotation

@@ -47,7 +47,7 @@ void finish_panel(const float* sums, int panel, int first_row, int end_row, cons
         for (int column = 0; column < kHalfPanel; column += kLanes) {
             const float* from = sums + row * kPanelColumns + column;
             Floats totals[1][2] = {{load(from), load(from + kHalfPanel)}};
-            write_tile(epilogue, target, panel, row, column, totals, function, ungated);
+            write_strip(epilogue, target, panel, row, column, totals, function, ungated);
         }
     }
 }

@@ -6,156 +6,214 @@
 namespace treadle {
 namespace {
 
-struct PanelProduct {
+struct Product {
     const Matrix& matrix;
     const Activations& activations;
     const Epilogue& epilogue;
-    Rows target;
-    int panel;
-    Prefetcher prefetcher;
+    Bundle bundle;
+    Outputs outputs;
 };
 
-// Narrow vectors go over a panel several times, so they need not ask for memory at every step.
-constexpr int kStepsPerPrefetch = kTilesAcross;
+// A tile takes `Run` inputs at a time: a line of codes, or a whole group where those are shorter.
+template <int Bits, int Run, bool Offsets>
+struct Form {
+    static constexpr int kBits = Bits, kRun = Run, kRunBytes = Run * (Bits == 16 ? 2 : 1);
+    static constexpr int kStepBytes = Bits == 4 ? 64 : 128, kScaleBytes = Bits == 16 ? 4 : 2;
+    static constexpr bool kOffsets = Offsets, kRunIsGroup = kRunBytes < kLineBytes;
+    static constexpr bool kSumsShorts = Bits == 4 && kNibbleSumsAreShort;
+    // Whether the sums' start cancels the middle of the codes, which then costs no arithmetic.
+    static constexpr bool kHasStart = Bits == 8 || kSumsShorts;
+};
 
-// Adds some steps of each row's codes to the sums.
-template <int Bits, int Steps, int R>
-INLINE void dot_steps(Ints (&sums)[R][2], const uint8_t* weights, const uint8_t* codes,
-                      Prefetcher& prefetcher) {
-    UNROLL for (int step = 0; step < Steps; ++step, weights += Bits == 4 ? 64 : 128, codes += 4) {
-        if (step % kStepsPerPrefetch == 0) prefetcher.step();
-        Ints halves[2] = {load<Ints>(weights)};
-        if constexpr (Bits == 4) {
-            halves[1] = high_nibbles(halves[0]);
-            halves[0] &= 0x0f0f0f0f;
-        } else {
-            halves[1] = load<Ints>(weights + 64);
-        }
-        UNROLL for (int r = 0; r < R; ++r) {
-            const Ints x = splat(load<int32_t>(codes + r * kLineBytes));
-            UNROLL for (int h = 0; h < 2; ++h) {
-                if constexpr (Bits == 16) dot_shorts(sums[r][h], halves[h], x);
-                if constexpr (Bits == 8) dot_bytes(sums[r][h], halves[h], x);
-                if constexpr (Bits == 4) dot_nibbles(sums[r][h], halves[h], x);
-            }
+template <class Body>
+INLINE void with_form(const Matrix& matrix, Body body) {
+    const auto with_offsets = [&]<int Bits, int Run>() {
+        if (matrix.has_offsets) body(Form<Bits, Run, true>{});
+        else body(Form<Bits, Run, false>{});
+    };
+    const auto with_run = [&]<int Bits>() {
+        if (matrix.group == 16) with_offsets.template operator()<Bits, 16>();
+        else if (matrix.group == 32) with_offsets.template operator()<Bits, 32>();
+        else with_offsets.template operator()<Bits, 64>();
+    };
+    if (matrix.bits == 16) body(Form<16, 32, false>{});
+    else if (matrix.bits == 8) with_run.template operator()<8>();
+    else with_run.template operator()<4>();
+}
+
+// A strip is a vector from each half of a panel. Adds one word of each row's codes to its sums.
+template <class F, int R>
+INLINE void dot_step(Ints (&sums)[R][2], const uint8_t* weights, const uint8_t* codes) {
+    Ints halves[2] = {load<Ints>(weights)};
+    if constexpr (F::kBits == 4) {
+        halves[1] = high_nibbles(halves[0]);
+        halves[0] &= 0x0f0f0f0f;
+    } else {
+        halves[1] = load<Ints>(weights + 64);
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+        const Ints x = splat(load<int32_t>(codes + r * kLineBytes));
+        UNROLL for (int h = 0; h < 2; ++h) {
+            if constexpr (F::kBits == 16) dot_shorts(sums[r][h], halves[h], x);
+            if constexpr (F::kBits == 8) dot_bytes(sums[r][h], halves[h], x);
+            if constexpr (F::kBits == 4) dot_nibbles(sums[r][h], halves[h], x);
         }
     }
 }
 
+// Adds a strip's sums over one group to its totals. `factors` are its scales, and later its offsets.
+template <class F, int R>
+INLINE void add_group(Floats (&totals)[R][2], Ints (&sums)[R][2], const uint8_t* factors,
+                      const GroupScale* row_scales) {
+    if constexpr (F::kBits == 4 && !F::kSumsShorts) {
+        UNROLL for (int r = 0; r < R; ++r)
+            finish_nibbles(sums[r][0], sums[r][1]);
+    }
+    const auto read = [&](int first) {
+        const uint8_t* from = factors + first * F::kScaleBytes;
+        return F::kBits == 16 ? load(from) : load_halves(from);
+    };
+    constexpr bool kHasMiddle = F::kBits == 4 && !F::kHasStart;
+    UNROLL for (int h = 0; h < 2; ++h) {
+        const Floats scales = read(h * kHalfPanel);
+        Floats zeros = splat(kHasMiddle ? -8.0f : -0.0f);
+        if constexpr (F::kOffsets) zeros -= read(kPanelColumns + h * kHalfPanel);
+        UNROLL for (int r = 0; r < R; ++r) {
+            Floats dot = to_floats(sums[r][h]);
+            if constexpr (F::kOffsets || kHasMiddle) dot = fma(zeros, splat(row_scales[r].sum), dot);
+            totals[r][h] = fma(dot, scales * row_scales[r].scale, totals[r][h]);
+        }
+    }
+}
+
+// `rows` begin at the panel's first output.
 template <int R, class Gate, class Ungated>
-INLINE void write_tile(const Epilogue epilogue, const Rows& rows, const int& panel, int row, int column,
-                       Floats (&totals)[R][2], Gate gate, Ungated ungated) {
+INLINE void write_strip(const Epilogue epilogue, Rows rows, int panel, int row, int column,
+                        Floats (&totals)[R][2], Gate gate, Ungated ungated) {
     const int first = panel * kPanelColumns + column;
     const auto write = [&](float* to, Floats x) { store(to, epilogue.accumulate ? load(to) + x : x); };
     UNROLL for (int r = 0; r < R; ++r) {
-        float* target = rows.data + (row + r) * rows.stride;
+        float* target = rows.data + (row + r) * rows.stride + column;
         Floats low = totals[r][0], high = totals[r][1];
         if (epilogue.bias)
             low += load(epilogue.bias + first), high += load(epilogue.bias + first + kHalfPanel);
         if (epilogue.gated) {
-            write(target + panel * kHalfPanel + column, gate(low) * high);
+            write(target, gate(low) * high);
         } else {
-            write(target + first, ungated(low));
-            write(target + first + kHalfPanel, ungated(high));
+            write(target, ungated(low));
+            write(target + kHalfPanel, ungated(high));
         }
     }
 }
 
-// Groups of whole blocks go a line of codes at a time. Others go piecewise, and to keep the build short they
-// have one tile for matrices with and without offsets.
-enum class Form { plain, offsets, piecewise };
-
-template <int Bits, Form F, int R>
-__attribute__((noinline)) void multiply_tile(PanelProduct& product, int row, int column) {
-    constexpr int kCodeBytes = Bits == 16 ? 2 : 1, kScaleBytes = Bits == 16 ? 4 : 2;
-    constexpr int kRunBytes = F == Form::piecewise ? kPieceInputs * kCodeBytes : kLineBytes;
-    const Matrix& matrix = product.matrix;
-    const bool offsets = F == Form::offsets || (F == Form::piecewise && Bits != 16 && matrix.has_offsets);
-    const int group = matrix.group, groups = matrix.inputs / group;
-    const size_t rows = product.activations.rows;
-    const uint8_t* codes = product.activations.codes + row * kLineBytes;
-    const GroupScale* row_scales = product.activations.scales + row;
-    const uint8_t* weights = matrix.panels + product.panel * matrix.panel_bytes;
-    const auto load_scales = [&](const uint8_t* from, int half) {
-        from += (half * kHalfPanel + column) * kScaleBytes;
-        return Bits == 16 ? load(from) : load_halves(from);
-    };
-    Prefetcher prefetcher = product.prefetcher;
-
-    Floats totals[R][2] = {};
-    int in_line = 0;
-    for (int g = 0; g < groups; ++g, row_scales += rows) {
-        Ints sums[R][2];
-        UNROLL for (int r = 0; r < R; ++r)
-            sums[r][0] = sums[r][1] = Bits == 8 ? splat(row_scales[r].start) : Ints{};
-        int runs = group * kCodeBytes / kRunBytes;
-        do {
-            if constexpr (Bits == 4 && kNibbleSumsAreShort) {
-                Ints shorts[R][2] = {};
-                dot_steps<Bits, kRunBytes / 4>(shorts, weights + column * 4, codes + in_line, prefetcher);
-                UNROLL for (int r = 0; r < R; ++r) {
-                    finish_nibbles(shorts[r][0], shorts[r][1]);
-                    sums[r][0] += shorts[r][0], sums[r][1] += shorts[r][1];
-                }
-            } else {
-                dot_steps<Bits, kRunBytes / 4>(sums, weights + column * 4, codes + in_line, prefetcher);
-            }
-            weights += kRunBytes / kCodeBytes * kPanelColumns * Bits / 8;
-            if constexpr (F == Form::piecewise) in_line = (in_line + kRunBytes) % kLineBytes;
-            if (in_line == 0) codes += rows * kLineBytes;
-        } while (--runs);
-
-        if constexpr (Bits == 4 && !kNibbleSumsAreShort) {
-            UNROLL for (int r = 0; r < R; ++r)
-                finish_nibbles(sums[r][0], sums[r][1]);
-        }
-        UNROLL for (int h = 0; h < 2; ++h) {
-            const Floats scales = load_scales(weights, h);
-            Floats zeros = splat(Bits == 4 ? -8.0f : 0.0f);
-            if (offsets) zeros -= load_scales(weights + kPanelColumns * kScaleBytes, h);
-            UNROLL for (int r = 0; r < R; ++r) {
-                const GroupScale& row_scale = row_scales[r];
-                Floats dot = to_floats(sums[r][h]);
-                if (offsets || Bits == 4) dot = fma(zeros, splat(row_scale.sum), dot);
-                totals[r][h] = fma(dot, scales * row_scale.scale, totals[r][h]);
-            }
-        }
-        weights += kPanelColumns * kScaleBytes * (1 + offsets);
-    }
-    product.prefetcher = prefetcher;
-    write_tile(
-        product.epilogue, product.target, product.panel, row, column, totals,
+template <int R>
+INLINE void write_strip(const Product& product, int index, int row, int column, Floats (&totals)[R][2]) {
+    write_strip(
+        product.epilogue, product.outputs[index], product.bundle[index], row, column, totals,
         [](Floats x) { return silu(x); }, [](Floats x) { return x; });
 }
 
-template <int Bits, Form F>
-void multiply_tiles(PanelProduct& product, int row, int end_row, int tiles) {
-    for (; row < end_row; --tiles) {
-        const int height = (end_row - row + tiles - 1) / tiles;  // even tiles: a low one wastes its loads
-        for (int column = 0; column < kHalfPanel; column += kLanes)
-            with_tile_rows(height, [&]<int R>() { multiply_tile<Bits, F, R>(product, row, column); });
-        row += height;
+// R rows times `Across` strips of each of the bundle's first `Panels`. A bundle with fewer repeats its last.
+// `run_steps(add_step)` goes through the steps of a run.
+template <class F, int Panels, int Across, int R, class RunSteps>
+INLINE void multiply_strips(Floats (&totals)[Panels * Across][R][2], const Product& product, int row,
+                            int column, RunSteps run_steps) {
+    constexpr int kStrips = Panels * Across;
+    // Shorts have room for one run, so a longer group's are added up outside them.
+    constexpr bool kInParts = F::kSumsShorts && !F::kRunIsGroup;
+    const Matrix& matrix = product.matrix;
+    const int groups = matrix.inputs / matrix.group, runs = F::kRunIsGroup ? 1 : matrix.group / F::kRun;
+    const size_t rows = product.activations.rows;
+    const uint8_t* codes = product.activations.codes + row * kLineBytes;
+    const GroupScale* row_scales = product.activations.scales + row;
+    const uint8_t* weights[Panels];
+    UNROLL for (int p = 0; p < Panels; ++p)
+        weights[p] = matrix.panels + product.bundle[lesser(p, product.bundle.count - 1)] * matrix.panel_bytes;
+    const auto at = [&](int strip, int bytes_a_column) {
+        return weights[strip / Across] + (column + strip % Across * kLanes) * bytes_a_column;
+    };
+    const auto advance = [&](int bytes) {
+        UNROLL for (int p = 0; p < Panels; ++p)
+            weights[p] += bytes;
+    };
+
+    int in_line = 0;
+    for (int g = 0; g < groups; ++g, row_scales += rows) {
+        Ints sums[kStrips][R][2];
+        UNROLL for (int s = 0; s < kStrips; ++s) {
+            UNROLL for (int r = 0; r < R; ++r)
+                sums[s][r][0] = sums[s][r][1] = F::kHasStart ? splat(row_scales[r].start) : Ints{};
+        }
+        int left = runs;
+        do {
+            Ints parts[kStrips][R][2] = {};
+            auto& into = kInParts ? parts : sums;
+            run_steps([&](int step) __attribute__((always_inline)) {
+                UNROLL for (int s = 0; s < kStrips; ++s)
+                    dot_step<F>(into[s], at(s, 4) + step * F::kStepBytes, codes + in_line + step * 4);
+            });
+            UNROLL for (int s = 0; s < kStrips * F::kSumsShorts; ++s) {
+                UNROLL for (int r = 0; r < R; ++r) {
+                    finish_nibbles(into[s][r][0], into[s][r][1]);
+                    if constexpr (kInParts) sums[s][r][0] += parts[s][r][0], sums[s][r][1] += parts[s][r][1];
+                }
+            }
+            advance(F::kRunBytes / 4 * F::kStepBytes);
+            if constexpr (F::kRunIsGroup) in_line = (in_line + F::kRunBytes) % kLineBytes;
+            if (in_line == 0) codes += rows * kLineBytes;
+        } while (--left);
+        UNROLL for (int s = 0; s < kStrips; ++s)
+            add_group<F>(totals[s], sums[s], at(s, F::kScaleBytes), row_scales);
+        advance(kPanelColumns * F::kScaleBytes * (1 + F::kOffsets));
     }
 }
 
-template <int Bits>
-INLINE auto tiles_for(const Matrix& matrix) {
-    if (matrix.group % kBlockInputs) return multiply_tiles<Bits, Form::piecewise>;
-    if constexpr (Bits != 16) {
-        if (matrix.has_offsets) return multiply_tiles<Bits, Form::offsets>;
-    }
-    return multiply_tiles<Bits, Form::plain>;
+// One strip of a lone panel.
+template <class F, int R>
+__attribute__((noinline)) void multiply_tile(const Product& product, int row, int column,
+                                             Prefetcher& shared_prefetcher) {
+    Prefetcher prefetcher = shared_prefetcher;
+    Floats totals[1][R][2] = {};
+    multiply_strips<F, 1, 1>(totals, product, row, column, [&](auto add_step) __attribute__((always_inline)) {
+        UNROLL for (int step = 0; step < F::kRunBytes / 4; ++step) {
+            // Narrow vectors go over a panel several times, so they need not ask for memory at every step.
+            if (step % kTilesAcross == 0) prefetcher.step();
+            add_step(step);
+        }
+    });
+    shared_prefetcher = prefetcher;
+    write_strip(product, 0, row, column, totals[0]);
 }
 
-void multiply_panel(const Matrix& matrix, int panel, const Activations& activations, int first_row,
-                    int end_row, const Epilogue& epilogue, Rows target, Upcoming upcoming) {
-    const int tiles = (end_row - first_row + kTileRows - 1) / kTileRows;
-    const int steps = tiles * (matrix.inputs / (matrix.bits == 16 ? 2 : 4));
-    PanelProduct product{matrix, activations, epilogue, target, panel, {upcoming, steps}};
-    const auto multiply = matrix.bits == 16  ? tiles_for<16>(matrix)
-                          : matrix.bits == 8 ? tiles_for<8>(matrix)
-                                             : tiles_for<4>(matrix);
-    multiply(product, first_row, end_row, tiles);
+// A whole bundle in one pass. The processor's own prefetcher follows each panel, and is quicker left alone.
+template <class F, int R>
+__attribute__((noinline)) void multiply_bundle(const Product& product) {
+    Floats totals[kBundlePanels * kTilesAcross][R][2] = {};
+    multiply_strips<F, kBundlePanels, kTilesAcross>(
+        totals, product, 0, 0, [](auto add_step) __attribute__((always_inline)) {
+            _Pragma("GCC unroll 1") for (int step = 0; step < F::kRunBytes / 4; ++step) add_step(step);
+        });
+    _Pragma("GCC unroll 1") for (int s = 0; s < product.bundle.count * kTilesAcross; ++s)
+        write_strip(product, s / kTilesAcross, 0, s % kTilesAcross * kLanes, totals[s]);
+}
+
+void multiply_panels(const Matrix& matrix, Bundle bundle, const Activations& activations, int row,
+                     int end_row, const Epilogue& epilogue, Outputs outputs, Upcoming upcoming) {
+    const Product product{matrix, activations, epilogue, bundle, outputs};
+    with_form(matrix, [&]<class F>(F) {
+        if (bundle.count > 1)
+            return with_tile_rows<most_rows_for_bundles(F::kBits)>(
+                end_row, [&]<int R>() { multiply_bundle<F, R>(product); });
+        int tiles = (end_row - row + kTileRows - 1) / kTileRows;
+        Prefetcher prefetcher(upcoming, tiles * (matrix.inputs / (F::kBits == 16 ? 2 : 4)));
+        for (; row < end_row; --tiles) {
+            const int height = (end_row - row + tiles - 1) / tiles;  // even tiles: a low one wastes its loads
+            for (int column = 0; column < kHalfPanel; column += kLanes)
+                with_tile_rows(height,
+                               [&]<int R>() { multiply_tile<F, R>(product, row, column, prefetcher); });
+            row += height;
+        }
+    });
 }
 
 }  // namespace

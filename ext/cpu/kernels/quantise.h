@@ -12,21 +12,18 @@ INLINE float usable(float scale) { return scale < 0x1p-40f ? 0x1p-40f : scale; }
 // As integers, sizes keep their order and a NaN is the largest.
 INLINE Ints size_bits(Floats x) { return Ints(abs(x)); }
 
-// `count` is a multiple of 32, here and below, or of 16 if Piecewise, unless it says otherwise.
-template <bool Piecewise, class Size>
+// `count` is a multiple of 32, here and below, or of 16 if Short, unless it says otherwise.
+template <bool Short, class Size>
 INLINE float largest(const float* values, int count, Size size) {
     Ints peak{};
-    for (int i = 0; i < count; i += Piecewise ? kLanes : 2 * kLanes) {
-        if constexpr (Piecewise) peak = max(peak, size(load(values + i)));
+    for (int i = 0; i < count; i += Short ? kLanes : 2 * kLanes) {
+        if constexpr (Short) peak = max(peak, size(load(values + i)));
         else peak = max(peak, max(size(load(values + i)), size(load(values + i + kLanes))));
     }
     return Floats(max_lanes(peak))[0];
 }
 
-template <bool Piecewise = false>
-INLINE float largest_size(const float* values, int count) {
-    return largest<Piecewise>(values, count, size_bits);
-}
+INLINE float largest_size(const float* values, int count) { return largest<false>(values, count, size_bits); }
 
 // Of any count.
 INLINE float sum_of_squares(const float* values, int count) {
@@ -60,10 +57,9 @@ INLINE void write_shorts(const float* values, int count, float scale, void* code
 
 // Gives the codes a length under sqrt(2 ** 31). By Cauchy-Schwarz the dot product of two such vectors fits
 // in 32 bits however long they are, and typical values still get 12 or 13 bits.
-template <bool Piecewise = false>
 INLINE float scale_for_shorts(const float* values, int count) {
     const float by_length = __builtin_sqrtf(sum_of_squares(values, count)) * (1.0f / 46000);
-    const float by_peak = largest_size<Piecewise>(values, count) * (1.0f / 32760);
+    const float by_peak = largest_size(values, count) * (1.0f / 32760);
     return usable(by_length > by_peak ? by_length : by_peak);
 }
 
@@ -73,39 +69,36 @@ INLINE float quantise_shorts(const float* values, int count, int16_t* codes) {
     return scale;
 }
 
-template <bool Piecewise = false>
+template <bool Short = false>
 INLINE float scale_for_bytes(const float* values, int count) {
     const auto size = [](Floats x) {
         return kBytePairsSaturate ? max(size_bits(x), size_bits(x + swapped<1>(x))) : size_bits(x);
     };
-    return usable(largest<Piecewise>(values, count, size) * (1.0f / 127));
+    return usable(largest<Short>(values, count, size) * (1.0f / 127));
 }
 
-// The group from `first`, which may begin and end inside a line.
-template <class Code>
-GroupScale quantise_pieces(const float* values, int first, int count, uint8_t* codes, size_t pitch) {
-    const float scale = sizeof(Code) == 2 ? scale_for_shorts<true>(values + first, count)
-                                          : scale_for_bytes<true>(values + first, count);
-    const float inverse = 1 / scale;
-    Ints sums{};
-    for (int i = first; i < first + count; i += kLanes) {
-        const Ints code = round_to_ints(load(values + i) * inverse);
-        const size_t byte = i * sizeof(Code);
-        (sizeof(Code) == 2 ? store_shorts : store_bytes)(
-            codes + byte / kLineBytes * pitch + byte % kLineBytes, code);
-        sums += code;
-    }
-    const int32_t sum = sizeof(Code) == 1 ? sum_lanes(sums)[0] : 0;
-    return {scale, float(sum), sum * (kByteBias - 128)};
+INLINE GroupScale group_scale(const Matrix& matrix, float scale, Ints code_sums) {
+    const int32_t sum = sum_lanes(code_sums)[0];
+    if (matrix.bits == 8) return {scale, float(sum), sum * (kByteBias - 128)};
+    // A short group's sums start as pairs of shorts, of which one takes it all.
+    return {scale, float(sum), matrix.group < kBlockInputs ? uint16_t(-8 * sum) : -8 * sum};
 }
 
-__attribute__((noinline)) void quantise_row_piecewise(const float* values, float unit, const Matrix& matrix,
-                                                      const Activations& into, int row, int first, int end) {
-    const auto quantise = matrix.bits == 16 ? quantise_pieces<int16_t> : quantise_pieces<int8_t>;
+// For groups that are part of a line.
+__attribute__((noinline)) void quantise_short_groups(const float* values, float unit, const Matrix& matrix,
+                                                     const Activations& into, int row, int first, int end) {
     GroupScale* scales = into.scales + first / matrix.group * into.rows + row;
-    for (int i = first; i < end; i += matrix.group, scales += into.rows) {
-        *scales = quantise(values, i, matrix.group, into.codes + row * kLineBytes, into.rows * kLineBytes);
-        scales->scale *= unit;
+    for (int start = first; start < end; start += matrix.group, scales += into.rows) {
+        const float scale = scale_for_bytes<true>(values + start, matrix.group), inverse = 1 / scale;
+        uint8_t* codes =
+            into.codes + (start / kLineBytes * into.rows + row) * kLineBytes + start % kLineBytes;
+        Ints sums{};
+        for (int i = 0; i < matrix.group; i += kLanes) {
+            const Ints code = round_to_ints(load(values + start + i) * inverse);
+            store_bytes(codes + i, code);
+            sums += code;
+        }
+        *scales = group_scale(matrix, scale * unit, sums);
     }
 }
 
@@ -131,7 +124,7 @@ void quantise_row(const float* source, const Prologue& prologue, const Matrix& m
                               matrix.rotated, values + first, end - first);
 
     const int group = matrix.group, bits = matrix.bits;
-    if (group % kBlockInputs) return quantise_row_piecewise(values, unit, matrix, into, row, first, end);
+    if (group % kBlockInputs) return quantise_short_groups(values, unit, matrix, into, row, first, end);
     const size_t pitch = into.rows * kLineBytes, lines = group * (bits == 16 ? 2 : 1) / kLineBytes;
     // All scales come first, so that their slow divisions overlap.
     GroupScale* const first_scale = into.scales + first / group * into.rows + row;
@@ -145,8 +138,7 @@ void quantise_row(const float* source, const Prologue& prologue, const Matrix& m
         Ints sums{};
         if (bits == 16) write_shorts(values + i, group, scale, codes, pitch);
         else write_codes<int8_t>(values + i, group, scale, codes, pitch, [&](Ints code) { sums += code; });
-        const int32_t sum = sum_lanes(sums)[0];
-        *scales = {scale * unit, float(sum), sum * (kByteBias - 128)};
+        *scales = group_scale(matrix, scale * unit, sums);
     }
 }
 
@@ -232,11 +224,7 @@ void quantise_weights(float* values, const Matrix& format, void* codes, float* s
     for (int start = 0, group = 0; start < format.inputs; start += format.group, ++group) {
         if (format.bits == 16) {
             scales[group] =
-                format.group % kBlockInputs
-                    ? quantise_pieces<int16_t>(values, start, format.group, static_cast<uint8_t*>(codes),
-                                               kLineBytes)
-                          .scale
-                    : quantise_shorts(values + start, format.group, static_cast<int16_t*>(codes) + start);
+                quantise_shorts(values + start, format.group, static_cast<int16_t*>(codes) + start);
             continue;
         }
         const Grid grid = fit_grid(values + start, format.group, format.bits, format.has_offsets);

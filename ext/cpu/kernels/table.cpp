@@ -20,7 +20,7 @@ extern const Kernels TABLE(TREADLE_ISA) = {
     QUOTED(TREADLE_ISA),
     quantise_weights,
     quantise_row,
-    multiply_panel,
+    multiply_panels,
     reduce_rows,
     expand_rows,
     finish_panel,
