@@ -8,7 +8,7 @@ import pytest
 from runs.scripted import ENGINE, scripted_run
 from treadle.events import Failed, Finished
 from treadle.options import Options
-from treadle.request import Request, Sampling
+from treadle.request import Request, Sampling, Unreadable
 from treadle.runs.errors import FileInUseError, OutputFileError, ResumeError
 from treadle.runs.report import Report
 from treadle.runs.results import Results, ResultsFile
@@ -76,6 +76,59 @@ def test_a_second_turn_resumes_from_the_recorded_answer(path):
     sitting(path, entries, ending={"text": "the answer"})
     (second,) = sitting(path, entries)
     assert [turn["content"] for turn in second.messages] == ["One", "the answer", "Two"]
+
+
+def interrupted_with_additions(path):
+    """Killed with a typed prompt and most of an added file unfinished. Returns what had been released."""
+    source, run = scripted_run(1, path)
+    with run.ledger.file:
+        source.start()
+        sampling = Sampling(logit_bias={5: 1.0})
+        added = [
+            Entry(Request(prompt="Done")),
+            Entry(Request(prompt="One"), ("Two",)),
+            Entry(Request(prompt="Both", n=2, sampling=sampling, meta={"seed": 1}, origin="b:3")),
+            Entry(Unreadable(error="bad", origin="b:4")),
+        ]
+        run.add(added, "file")
+        run.add([Entry(Request(id="chat-6", prompt="Typed"))], "typed")
+        run.advance()
+        for job in (1, 2, 3):
+            source.finish(job, text="an answer")
+        run.advance()
+    return source.requests
+
+
+def test_added_jobs_that_were_interrupted_run_in_the_next_sitting(path):
+    released = interrupted_with_additions(path)
+    with path.with_name(".out.jsonl.added").open("ab") as file:
+        file.write(b'{"run":"cut off')
+    again = sitting(path, 1)
+    assert sorted(map(repr, again)) == sorted(map(repr, released[3:])) and len(again) == 5
+    assert sorted(ids(path)) == ["1", "2", "3", "3/2", "4", "4", "5", "chat-6"]
+    _, run = scripted_run(1, path)
+    with run.ledger.file:
+        assert run.ended and run.ledger.next_position == 7
+        run.ledger.close()
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_added_jobs_outlast_a_sitting_that_leaves_them_but_join_no_other_run(path):
+    interrupted_with_additions(path)
+    _, run = scripted_run(1, path)
+    with run.ledger.file:
+        run.ledger.close()
+    assert len(sitting(path, 1, finish=0)) == 5
+    path.unlink()
+    assert len(sitting(path, 1)) == 1 and not sitting(path, 1)
+
+
+def test_damaged_added_jobs_are_named(path):
+    interrupted_with_additions(path)
+    added = path.with_name(".out.jsonl.added")
+    added.write_bytes(added.read_bytes().replace(b'"Typed"', b"7"))
+    with pytest.raises(OutputFileError, match=r"out\.jsonl\.added:2: these added jobs are damaged"):
+        sitting(path, 1)
 
 
 def test_a_full_disk_stops_the_run_and_shows_no_lost_job(path):

@@ -66,6 +66,21 @@ def test_a_closed_window_ends_the_run_and_keeps_its_report(start, tmp_path, mode
     assert json.loads((tmp_path / "report").read_text())["completed"] > 0
 
 
+def test_a_file_that_was_added_by_hand_is_finished_by_the_same_command(start, tmp_path):
+    (tmp_path / "more.txt").write_text("one\ntwo\n")
+    terminal = start(QUICK, "--max-new-tokens", "2")
+    terminal.wait_for("finished in")
+    terminal.type(" ")
+    terminal.wait_for("HALTED")
+    terminal.type("+more.txt\r")
+    terminal.wait_for("added 2 jobs")
+    terminal.type("q")
+    assert terminal.wait_for_exit() == 130
+    assert "2 jobs not finished. The same command resumes." in terminal.scrollback
+    again = start(QUICK, "--max-new-tokens", "2", "--ui", "lines")
+    assert again.wait_for_exit() == 0 and "2 from a file" in again.scrollback
+
+
 def test_ctrl_c_in_a_plain_mode(start):
     terminal = start(ENDLESS, "--ui", "lines")
     terminal.wait_for("length")

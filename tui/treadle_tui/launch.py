@@ -46,8 +46,10 @@ def launch(plan: Plan, outputs: Outputs, watching: Watching) -> ExitStatus:
     settings = run_settings(plan.options, plan.defaults, plan.load)
     with ExitStack() as stack:
         file = stack.enter_context(_results_file(plan, outputs, settings, watching.chatting))
-        ledger = Ledger(file, plan.tickets, plan.load, settings, outputs.retry_errors)
-        if not (has_work := ledger.done < len(plan.tickets) or watching.chatting):
+        one_sitting = watching.chatting and not outputs.results  # the next chat gets a file of its own
+        ledger = Ledger(file, plan.tickets, plan.load, settings, outputs.retry_errors, one_sitting)
+        stack.callback(ledger.close)
+        if not (has_work := ledger.done < len(ledger.tickets) or watching.chatting):
             ledger.check_model_name(plan.model)
         report, html = (
             stack.enter_context(OutputFile(path, outputs.overwrite, ledger.run_id)) if path else None
@@ -67,7 +69,7 @@ def launch(plan: Plan, outputs: Outputs, watching: Watching) -> ExitStatus:
                 session = Session(run, plan.model or plan.destination.url or "", plan.defaults)
                 watching.watch(session, plan.options, show, interruption)
         finally:
-            if not outputs.results and not _left_to_resume(ledger):
+            if not outputs.results and (one_sitting or ledger.done == len(ledger.tickets)):
                 home.mark_finished(file)
             if session and mode == "dashboard":
                 _list_errors(session.board)
@@ -110,10 +112,6 @@ def _announce_resume(ledger: Ledger) -> None:
         )
 
 
-def _left_to_resume(ledger: Ledger) -> bool:
-    return any(not (ticket.added or ledger.has(job)) for job, ticket in enumerate(ledger.tickets, 1))
-
-
 def _list_errors(board: Board) -> None:
     failed = (number for number in range(1, board.total + 1) if board.stage_of[number] == "error")
     for number in itertools.islice(failed, ERRORS_LISTED):
@@ -141,5 +139,6 @@ def _wind_up(
         }
         terminal.tell("\n".join(f"{name}: {path}" for name, path in written.items()))
         if left:
-            resumes = file.resumable and _left_to_resume(ledger)
-            terminal.tell(f"{counted(left, 'job')} not finished.{' The same command resumes.' * resumes}")
+            terminal.tell(
+                f"{counted(left, 'job')} not finished.{' The same command resumes.' * ledger.resumable}"
+            )

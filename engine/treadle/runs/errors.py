@@ -1,5 +1,9 @@
 """Failures of a run's files."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 from treadle.errors import TreadleError
 
 
@@ -17,3 +21,11 @@ class FileInUseError(OutputFileError):
 
 class ResumeError(TreadleError):
     """A results file belongs to another run than this one."""
+
+
+@contextmanager
+def naming(verb: str, path: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputFileError(f"cannot {verb} {path}: {error.strerror}") from None

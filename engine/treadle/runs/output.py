@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from treadle.runs.errors import OutputFileError
+from treadle.runs.errors import OutputFileError, naming
 
 # A report names its run this near to its start.
 OPENING_BYTES = 512
@@ -27,26 +27,20 @@ class OutputFile:
     def __init__(self, path: Path, overwrite: bool = False, run_id: str | None = None):
         self.path = path
         self.written = False
-        try:
+        with naming("write", path):
             self._created = not path.exists()
             self._replacing = not (self._created or is_stream(path))  # a stream holds nothing to lose
             if self._replacing and not (overwrite or _is_replaceable(path, run_id)):
                 raise OutputFileError(f"{path} already exists. Choose another name, or pass --overwrite")
             self._file = path.open("xb" if self._created else "ab")
-        except OSError as error:
-            raise self._failure(error) from None
 
     def write(self, pieces: Iterable[bytes]) -> None:
-        try:
+        with naming("write", self.path), suppress(BrokenPipeError):  # as after `| head`
             if self._replacing:
                 self._file.truncate(0)
             self._file.writelines(pieces)
             self._file.flush()
-        except BrokenPipeError:  # as after `| head`
-            return
-        except OSError as error:
-            raise self._failure(error) from None
-        self.written = True
+            self.written = True
 
     def close(self) -> None:
         with suppress(OSError):  # only a write that has already been reported can fail here
@@ -59,9 +53,6 @@ class OutputFile:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _failure(self, error: OSError) -> OutputFileError:
-        return OutputFileError(f"cannot write {self.path}: {error.strerror}")
 
 
 def _is_replaceable(path: Path, run_id: str | None) -> bool:

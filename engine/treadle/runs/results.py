@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Annotated, Any, NamedTuple, Self
 
@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from treadle.events import Result
-from treadle.runs.errors import FileInUseError, OutputFileError
+from treadle.runs.errors import FileInUseError, OutputFileError, naming
 from treadle.runs.output import is_stream
 from treadle.runs.schedule import Addition, Key, Level
 
@@ -119,7 +119,7 @@ class Results:
 
     @classmethod
     def open(cls, path: Path) -> "Results":
-        with _naming("read", path):
+        with naming("read", path):
             if path.is_file():
                 return Results(path.open("rb"), str(path))
             with path.open("rb") as pipe:
@@ -129,7 +129,7 @@ class Results:
 
     def scan(self) -> Iterator[tuple[Span, Record]]:
         """Every record. A last line that was cut off is passed over; any other bad one raises."""
-        with _naming("read", self.name), open(self._file.fileno(), "rb", closefd=False) as lines:
+        with naming("read", self.name), open(self._file.fileno(), "rb", closefd=False) as lines:
             lines.seek(0)
             start = 0
             for number, line in enumerate(iter(lambda: lines.readline(MAX_LINE_BYTES), b""), 1):
@@ -142,7 +142,7 @@ class Results:
         return (record for _, record in self.scan())
 
     def line(self, span: Span) -> bytes:
-        with _naming("read", self.name):
+        with naming("read", self.name):
             return _bare(os.pread(self._file.fileno(), span.length, span.start))
 
     def read(self, span: Span) -> Record:
@@ -192,7 +192,7 @@ class ResultsFile(Results):
         self._overwriting = overwrite
         self._tidy = False
         self._stream: IO[bytes] | None = None
-        with _naming("write", path):
+        with naming("write", path):
             self._created = not path.exists()
             if not is_stream(path):
                 file = _locked(path)
@@ -217,7 +217,7 @@ class ResultsFile(Results):
         """They are on the disk when this returns. Call it only after a whole `scan`."""
         lines = [_encode(record) + b"\n" for record in records]
         descriptor = self._file.fileno()
-        with _naming("write", self.path):
+        with naming("write", self.path):
             if not self._tidy:
                 self._cut_to_whole_lines()
             try:
@@ -239,7 +239,7 @@ class ResultsFile(Results):
         """Puts a shorter file in this one's place in one step, so that a kill leaves one or the other."""
         target = self.path.resolve()
         draft = target.with_name(f".{target.name}.retry")
-        with _naming("write", draft):
+        with naming("write", draft):
             file = _locked(draft)
             try:
                 file.truncate(0)
@@ -300,11 +300,3 @@ def _sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-@contextmanager
-def _naming(verb: str, path: Path | str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OutputFileError(f"cannot {verb} {path}: {error.strerror}") from None

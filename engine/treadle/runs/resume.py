@@ -14,6 +14,7 @@ from treadle.errors import OptionError
 from treadle.events import Provenance, Result
 from treadle.options import Options
 from treadle.request import SAMPLING_FIELDS, Request
+from treadle.runs.additions import Additions
 from treadle.runs.compare import shared_length
 from treadle.runs.errors import OutputFileError, ResumeError
 from treadle.runs.results import Place, Record, ResultsFile, Span
@@ -27,20 +28,27 @@ VALUE_CHARACTERS = 60
 DATE_TOKENS = 10
 
 
+def engine_settings(options: Options) -> dict[str, Any]:
+    """The options that can change a token.
+
+    Leaving out defaults lets a version that has more settings resume the files of one that had fewer.
+    """
+    usual = asdict(Options())
+    given = {name: value for name, value in asdict(options).items() if value != usual[name]}
+    return as_json({name: value for name, value in given.items() if name not in _FREE_OPTIONS})
+
+
 def run_settings(options: Options, defaults: Mapping[str, Any], load: Load) -> dict[str, Any]:
     """What must stay the same for as long as a results file is added to, by the flags' names."""
-    settings = asdict(options) | {"system": defaults.get("system"), "burstiness": str(load.burstiness)}
+    settings = engine_settings(options)
+    if (system := defaults.get("system")) is not None:
+        settings["system"] = system
+    if load.burstiness != Load().burstiness:
+        settings["burstiness"] = str(load.burstiness)  # JSON has no infinity
     for name in ("request_rate", "max_concurrency"):
         if any(limits := [getattr(level, name) for level in load.levels]):
             settings[name] = limits if len(set(limits)) > 1 else limits[0]
-    # Leaving out defaults lets a version that has more settings resume the files of one that had fewer.
-    usual = asdict(Options()) | {"burstiness": str(Load().burstiness)}
-    given = {
-        name: value
-        for name, value in settings.items()
-        if value != usual.get(name) and name not in _FREE_OPTIONS
-    }
-    return as_json(given) | given_fields(Request.from_fields(defaults))
+    return settings | given_fields(Request.from_fields(defaults))
 
 
 def probe_of(request: Request) -> Request:
@@ -58,10 +66,13 @@ class Ledger:
         load: Load,
         settings: dict[str, Any],
         retry_errors: bool = False,
+        one_sitting: bool = False,
     ):
+        self.resumable = file.resumable and not one_sitting
         self.file, self.tickets, self.load = file, tickets, load
         self._last_position = max((ticket.position for ticket in tickets), default=0)
         self._place = Place(id=secrets.token_hex(8), settings=settings)
+        self._additions = Additions(file.path) if self.resumable else None
         keys = {ticket.key for ticket in tickets} if retry_errors else set()
 
         def retried(record: Record) -> bool:
@@ -76,6 +87,7 @@ class Ledger:
             if to_retry:
                 file.keep_only(lambda record: not retried(record))
                 self._match(retried)
+            self._restore_additions()
         except OutputFileError as error:
             raise OutputFileError(f"{error}. {_WAY_OUT}") from None
         self.resumed = self.done
@@ -95,29 +107,31 @@ class Ledger:
         return self.file.read(Span(self._starts[job], self._lengths[job]))
 
     def add(self, entries: Sequence[Entry], kind: Addition, level: int) -> range:
-        """Puts more jobs after the last. A later sitting keeps their results, and runs none of them."""
-        before, tickets = len(self.tickets), schedule(entries, Load())
+        """Puts more jobs after the last. A later sitting runs those that are still unfinished."""
+        before, tickets = len(self.tickets), schedule(entries, Load(), self.next_position)
         if before + len(tickets) > MAX_JOBS:
             raise OptionError(f"a run holds at most {MAX_JOBS:,} jobs")
-        if self.done == before:
-            self._place = replace(self._place, spell=self._place.spell + 1)
-        for column in (self._starts, self._lengths):  # first, since another thread watches the tickets
-            column.frombytes(bytes(8 * len(tickets)))
-        last, self._last_position = self._last_position, self._last_position + len(entries)
         copies: Counter[str] = Counter()  # so that a file that runs twice gets other seeds
         for each in self.tickets if kind == "file" else ():
             copies[each.content] = max(copies[each.content], each.occurrence + 1)
-        self.tickets += [
-            replace(
-                each,
-                position=last + each.position,
-                occurrence=each.occurrence + copies[each.content],
-                level=level,
-                added=kind,
-            )
+        tickets = [
+            replace(each, occurrence=each.occurrence + copies[each.content], level=level, added=kind)
             for each in tickets
         ]
-        return range(before + 1, len(self.tickets) + 1)
+        if self._additions:
+            self._additions.append(self.run_id, tickets)
+        if self.done == before:
+            self._place = replace(self._place, spell=self._place.spell + 1)
+        self._last_position += len(entries)
+        return self._extend(tickets)
+
+    def close(self) -> None:
+        """Keeps the added jobs only if a later sitting can have some of them to run."""
+        added = [job for job, ticket in enumerate(self.tickets, 1) if ticket.added]
+        # A file that was to be overwritten still holds its earlier run, until there is a new result.
+        spent = bool(added) if self.file.empty else all(map(self.has, added))
+        if self._additions and spent:
+            self._additions.remove()
 
     def write(self, finished: Sequence[tuple[int, Result, bool]]) -> None:
         """Takes each job with its result, and whether it was ever paused."""
@@ -186,6 +200,31 @@ class Ledger:
             else:
                 self.strays += 1
         return to_retry
+
+    def _restore_additions(self) -> None:
+        """A prompt's finished samples and turns come back too, since a later turn follows from them."""
+        if self.file.empty or not (self._additions and (tickets := self._additions.read(self.run_id))):
+            return
+        self._last_position = max(self._last_position, tickets[-1].position)
+        spans = {
+            (record.run.position, record.choice, record.run.turn): span
+            for span, record in self.file.scan()
+            if record.run.added
+        }
+        found = [(each, spans.get((each.position, each.choice, each.turn))) for each in tickets]
+        unfinished = {ticket.position for ticket, span in found if not span}
+        for ticket, span in found:
+            if ticket.position in unfinished:
+                [job] = self._extend([replace(ticket, level=min(ticket.level, len(self.load.levels) - 1))])
+                if span:
+                    self._starts[job], self._lengths[job] = span
+                    self.done += 1
+
+    def _extend(self, tickets: list[Ticket]) -> range:
+        for column in (self._starts, self._lengths):  # first, since another thread watches the tickets
+            column.frombytes(bytes(8 * len(tickets)))
+        self.tickets += tickets
+        return range(len(self.tickets) - len(tickets) + 1, len(self.tickets) + 1)
 
     def _take(self, job: int, span: Span, record: Record) -> None:
         ticket = self.tickets[job - 1]

@@ -33,6 +33,7 @@ from treadle.runs.steering import Answer, EngineClock, Steering, renumbered
 NAP_S = 0.05
 NAP_WHILE_STEPPING_S = 0.005
 RELEASES_AT_A_TIME = 1000
+_AT_ONCE: set[Addition] = {"typed", "branch"}
 
 
 class Run:
@@ -59,7 +60,8 @@ class Run:
         self._now = EngineClock(clock)
         self._steering = Steering(source, self._sent, self._flying, self._now)
         self._debugging: deque[Command] = deque()
-        self._ahead: deque[int] = deque()  # added jobs that do not wait for the load pattern
+        # Added jobs that do not wait for the load pattern.
+        self._ahead = deque(job for job, ticket in enumerate(self.tickets, 1) if ticket.added in _AT_ONCE)
         self._conversations = any(ticket.turn > 1 for ticket in self.tickets)
         self._used_cache = False
         self._held: dict[int, bool] = {}  # paused before release -> whether its turn has come
@@ -101,7 +103,7 @@ class Run:
             entries, kind, len(self.ledger.load.levels) - 1 if kind == "file" else self.level
         )
         self._conversations |= any(entry.later_turns for entry in entries)
-        if kind != "file":
+        if kind in _AT_ONCE:
             self._ahead.extend(jobs)
         return jobs
 

@@ -95,7 +95,7 @@ class Ticket(Struct, frozen=True, gc=False):
         return replace(self.request, number=self.position, occurrence=self.occurrence)
 
 
-def schedule(entries: Sequence[Entry], load: Load) -> list[Ticket]:
+def schedule(entries: Sequence[Entry], load: Load, first_position: int = 1) -> list[Ticket]:
     contents = [_content(entry.request) for entry in entries]
     copies: Counter[str] = Counter()
     earlier_copies = []
@@ -119,9 +119,9 @@ def schedule(entries: Sequence[Entry], load: Load) -> list[Ticket]:
     per_lap = sum(len(entries[i].request.samples()) * (1 + len(entries[i].later_turns)) for i in chosen)
     if (count := per_lap * load.repeat * len(load.levels)) > MAX_JOBS:
         raise OptionError(f"this makes {count:,} jobs, and a run holds at most {MAX_JOBS:,}")
-    jobs = {index: list(_jobs(entries[index], contents[index], index + 1)) for index in chosen}
+    jobs = {index: list(_jobs(entries[index], contents[index], first_position + index)) for index in chosen}
     return [
-        Ticket(request, content, occurrence(index, lap), index + 1, turn, level)
+        Ticket(request, content, occurrence(index, lap), first_position + index, turn, level)
         for level in range(len(load.levels))
         for lap in range(load.repeat)
         for index in in_order(chosen, lap)
