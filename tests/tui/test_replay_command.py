@@ -5,8 +5,14 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import asdict
 
+from runs.test_resume import sitting
+from treadle import Engine, Request
 from treadle.errors import OptionError
+from treadle.network.server.journal import Journal
+from treadle.options import Options
+from treadle.runs.results import ResultsFile
 from treadle_tui import replay
 from treadle_tui.watching import Watching
 from tui.test_cli import SHORT, json_lines
@@ -93,6 +99,22 @@ def test_a_cancelled_job_is_compared_as_far_as_it_went(replayed):
         lambda record: {"finish_reason": "cancelled", "token_ids": record["token_ids"][:2]}
     )
     assert status == 0 and "the same 2 tokens" in told
+
+
+def test_prompts_that_share_an_id_are_told_apart_by_position(tmp_path):
+    sitting(path := tmp_path / "out", [Request(id="a", prompt=text) for text in "xy"])
+    assert [replay.find(path, "a", {"position": at}).request["prompt"] for at in (1, 2)] == ["x", "y"]
+
+
+def test_a_served_job_replays_with_its_servers_options(tiny_model, tmp_path, capfd):
+    for template in ("alpaca", "llama3"):
+        options = Options(threads=1, chat_template=template)
+        with Engine(tiny_model, **asdict(options)) as engine, ResultsFile(tmp_path / "out") as file:
+            [result] = engine.generate([Request(id="a", prompt="Hi", max_new_tokens=3)])
+            Journal(file, options).write([(1, result, False)])
+    record = replay.find(tmp_path / "out", "a", {"position": 2})
+    assert replay.replay(record, None, {"threads": 1}, Watching("quiet")) == 0
+    assert record.token_ids == result.token_ids and "differs" not in capfd.readouterr().err
 
 
 def test_what_cannot_be_done_is_refused(replayed, stepped):

@@ -169,6 +169,7 @@ def replay(
     choice: Annotated[int | None, typer.Option(help="Which of its samples, from 0.")] = None,
     occurrence: Annotated[int | None, typer.Option(help="Which of its repeats, from 0.")] = None,
     level: Annotated[int | None, typer.Option(help="Which level of a sweep, from 0.")] = None,
+    position: Annotated[int | None, typer.Option(help="Which place in the input, from 1.")] = None,
     ui: UiFlag = "print",
     breaks: BreakFlag = None,
     model: Annotated[str | None, typer.Option("--model", "-m", help="In place of the recorded one.")] = None,
@@ -183,7 +184,8 @@ def replay(
     """Run one recorded job again, alone. The exit status is 1 if its tokens differ from the record."""
     from treadle_tui import replay
 
-    record = replay.find(results, id, {"choice": choice, "occurrence": occurrence, "level": level})
+    wanted = {"choice": choice, "occurrence": occurrence, "level": level, "position": position}
+    record = replay.find(results, id, wanted)
     overrides: dict[str, object] = {"weights": weights, "kv": kv, "device": device, "backend": backend}
     overrides |= {"threads": threads, "cache_tokens": cache_tokens, "draft": draft}
     watching = Watching.chosen("dashboard" if breaks and ui == "print" else ui, breaks)

@@ -31,14 +31,17 @@ EXCERPT_CHARACTERS = 40
 
 
 def find(path: Path, id: str, wanted: Mapping[str, int | None]) -> Record:
-    """`wanted` may narrow it down by `choice`, `occurrence` and `level`."""
+    """`wanted` may narrow it down by `choice`, `occurrence`, `level` and `position`."""
 
     def place(record: Record) -> dict[str, int]:
-        return {"choice": record.choice, "occurrence": record.occurrence, "level": record.run.level}
+        own = {"choice": record.choice, "occurrence": record.occurrence}
+        return own | {"level": record.run.level, "position": record.run.position}
 
     with Results.open(path) as results:
         named = [record for record in results if record.id == id]
-    found = [each for each in named if all(wanted[name] in {None, at} for name, at in place(each).items())]
+    found = [
+        each for each in named if all(wanted.get(name) in {None, at} for name, at in place(each).items())
+    ]
     if not found:
         narrowed = "".join(f", {name} {value}" for name, value in wanted.items() if value is not None)
         raise OptionError(f"{path} has no result with the id {id}{narrowed}")

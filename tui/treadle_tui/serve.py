@@ -53,7 +53,8 @@ def launch(
         server = stack.enter_context(closing(Server(settings)))
         journal = report_file = None
         if results or report:
-            journal = Journal(stack.enter_context(ResultsFile(results or Path(os.devnull), overwrite)))
+            file = stack.enter_context(ResultsFile(results or Path(os.devnull), overwrite))
+            journal = Journal(file, settings.options)
             if report:
                 report_file = stack.enter_context(OutputFile(report, overwrite, journal.run_id))
         terminal.tell(f"serving {settings.served_name} at {server.url}/v1")
