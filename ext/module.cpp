@@ -74,7 +74,8 @@ public:
 
     Linear linear(int source, int target, Matrix matrix, Array<uint8_t> panels,
                   MaybeArray<int32_t> permutation, MaybeArray<float> norm_weight, float norm_epsilon,
-                  MaybeArray<float> bias, bool gated, bool accumulate, int activation, float limit) {
+                  MaybeArray<float> balance, MaybeArray<float> bias, bool gated, bool accumulate,
+                  int activation, float limit) {
         const int width = runner.width(source);
         matrix.panels = hold<uint8_t>(panels, matrix.panel_count * matrix.panel_bytes);
         const int stored = permutation ? int(permutation->size()) : width;
@@ -86,7 +87,7 @@ public:
         return {source,
                 target,
                 matrix,
-                {width, hold(norm_weight, width), norm_epsilon, order, stored - width},
+                {width, hold(norm_weight, width), norm_epsilon, order, stored - width, hold(balance, width)},
                 {hold(bias, matrix.panel_count * kPanelColumns), gated, accumulate},
                 {Activation::Kind(activation), limit}};
     }
@@ -190,8 +191,8 @@ PYBIND11_MODULE(_cpu, module) {
              py::keep_alive<1, 2>(), "processor"_a, "widths"_a, "shape"_a, "cache"_a.noconvert())
         .def("linear", &BoundRunner::linear, "source"_a, "target"_a, "matrix"_a, "panels"_a, py::kw_only(),
              "permutation"_a = py::none(), "norm_weight"_a = py::none(), "norm_epsilon"_a = 0,
-             "bias"_a = py::none(), "gated"_a = false, "accumulate"_a = false, "activation"_a = 0,
-             "limit"_a = 0)
+             "balance"_a = py::none(), "bias"_a = py::none(), "gated"_a = false, "accumulate"_a = false,
+             "activation"_a = 0, "limit"_a = 0)
         .def("norm", &BoundRunner::norm)
         .def("add_embed", &BoundRunner::add_embed, "target"_a, "table"_a, "scale"_a = 1,
              "by_position"_a = false, "accumulate"_a = false)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
+import oracle
 from treadle import Engine, _cpu
 from treadle.backends import weights as weights_module
 from treadle.backends.batch import Span
@@ -102,3 +103,24 @@ def test_the_cache_keeps_the_files_that_were_used_last(tiny_model, quantisations
     Engine(tiny_model, weights="q4")
     assert len(set(folder.iterdir()) - {used, foreign}) == 1
     assert [path.exists() for path in (used, foreign, stale, abandoned)] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("weights", ["q8", "q4"])
+def test_a_few_loud_neurons_do_not_drown_the_others(model_copy, weights):
+    def error():
+        with Engine(model_copy, weights=weights, kv="f16") as engine:
+            return oracle.divergence(oracle.logits(model_copy, ids), engine.logits(ids)).mean()
+
+    ids = list(range(3, 83))
+    even = error()
+    # The same function, with one neuron in 32 a hundred times as large, and one that is dead.
+    tensors = load_file(model_copy / "model.safetensors")
+    for name, tensor in tensors.items():
+        if "up_proj" in name:
+            tensor[::32] *= 100
+            tensor[1] = 0
+        if "down_proj" in name:
+            tensor[:, ::32] /= 100
+            tensor[:, 1] = 0
+    save_file(tensors, model_copy / "model.safetensors")
+    assert error() < 1.5 * even

@@ -104,6 +104,7 @@ class Runner:
         permutation: NDArray[np.int32] | None = None,
         norm_weight: NDArray[np.float32] | None = None,
         norm_epsilon: float = 0,
+        balance: NDArray[np.float32] | None = None,
         bias: NDArray[np.float32] | None = None,
         gated: bool = False,
         accumulate: bool = False,

@@ -66,8 +66,9 @@ struct Prologue {
     int width;
     const float* norm_weight;  // or null
     float norm_epsilon;
-    const int32_t* permutation;  // or null; stored input i is input permutation[i]
-    int repeats = 0;             // how many entries it has beyond `width`
+    const int32_t* permutation;      // or null; stored input i is input permutation[i]
+    int repeats = 0;                 // how many entries it has beyond `width`
+    const float* balance = nullptr;  // what each input is multiplied by, where there is no norm
 };
 
 struct Epilogue {

@@ -85,15 +85,17 @@ class CpuBackend:
             return runner.norm(floats(each.weight), bias, each.epsilon, isinstance(each, LayerNorm))
 
         def linear(op: Linear) -> _cpu.Linear:
-            order = packed.placed[op].format.permutation
+            placed = packed.placed[op]
+            order = placed.format.permutation
             return runner.linear(
                 buffer(op.source),
                 buffer(op.target),
-                packed.placed[op].matrix,
-                panels[packed.placed[op].where],
+                placed.matrix,
+                panels[placed.where],
                 permutation=None if order is None else np.array(order, np.int32),
                 norm_weight=floats(op.norm.weight) if op.norm else None,
                 norm_epsilon=op.norm.epsilon if op.norm else 0,
+                balance=panels[placed.balance].view(np.float32) if placed.balance else None,
                 bias=_bias(op, tensors) if op.biases else None,
                 gated=op.gated,
                 accumulate=op.accumulate,

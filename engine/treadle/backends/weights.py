@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from treadle import _cpu
 from treadle._cpu import BLOCK_INPUTS, PANEL_COLUMNS
 from treadle.backends import host
+from treadle.backends.balance import expected_sizes, gated_feeders, weight_factors
 from treadle.backends.packing import Format, Quantised, carry, in_panel_order, pack, quantise, round_up
 from treadle.backends.program import LOGITS, Attend, Embed, Linear, Program
 from treadle.checkpoint import Tensors
@@ -30,7 +31,7 @@ from treadle.events import Loading, OnLoading
 from treadle.options import WeightFormat
 
 # Raise this whenever the same checkpoint and formats would give other bytes.
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 # Few enough that the float32 copy stays in the processor's cache.
 WEIGHTS_AT_ONCE = 1 << 19
 FOLDER_LIMIT_BYTES = 20 * 10**9
@@ -45,6 +46,7 @@ class Placed(Struct, frozen=True):
     matrix: _cpu.Matrix
     outputs: int  # padded to whole panels
     where: slice
+    balance: slice | None  # a float32 for each input, by which it is multiplied
 
 
 def choose_formats(
@@ -100,6 +102,7 @@ class PackedWeights:
         self._weights = weights
         self.placed: dict[Linear, Placed] = {}
         self.nbytes = 0
+        self._feeders = gated_feeders(program)
         for op, form in choose_formats(program, tensors, weights).items():
             inputs, outputs = program.buffers[op.source], program.buffers[op.target]
             self._place(op, form, 2 * round_up(outputs, PANEL_COLUMNS // 2) if op.gated else outputs, inputs)
@@ -112,8 +115,11 @@ class PackedWeights:
     def _place(self, op: Linear, form: Format, outputs: int, inputs: int) -> Placed:
         matrix = form.matrix(outputs, inputs)
         where = slice(self.nbytes, self.nbytes + matrix.nbytes)
-        self.placed[op] = Placed(form, matrix, round_up(outputs, PANEL_COLUMNS), where)
-        self.nbytes += matrix.nbytes
+        self.nbytes, balance = where.stop, None
+        if form.rotated and op in self._feeders:
+            balance = slice(where.stop, where.stop + 4 * inputs)
+            self.nbytes += 4 * round_up(inputs, BLOCK_INPUTS)  # which keeps the next matrix on a cache line
+        self.placed[op] = Placed(form, matrix, round_up(outputs, PANEL_COLUMNS), where, balance)
         return self.placed[op]
 
     def _place_table(self, embed: Embed) -> None:
@@ -158,22 +164,29 @@ class PackedWeights:
         done = 0
         for op, placed in sorted(self.placed.items(), key=lambda item: -item[1].matrix.nbytes):
             panels = packed[placed.where]
-            for quantised in self._parts(op, placed.format, processor):
+            for quantised in self._parts(op, processor, packed):
                 size = len(quantised.codes) * placed.matrix.nbytes // placed.outputs
                 pack(quantised, panels[:size])
                 panels, done = panels[size:], done + size
                 on_loading(Loading("load", done, self.nbytes))
         return packed
 
-    def _parts(self, op: Linear, form: Format, processor: _cpu.Processor) -> Iterator[Quantised]:
+    def _parts(self, op: Linear, processor: _cpu.Processor, packed: NDArray[np.uint8]) -> Iterator[Quantised]:
+        """Also writes the op's balance."""
+        form, balance = self.placed[op].format, self.placed[op].balance
         stride = round_up(WEIGHTS_AT_ONCE // self._tensors.shapes[op.weights[0]][1] + 1, PANEL_COLUMNS)
         join = partial(in_panel_order, gated=op.gated)
         if form.carried:
             yield from (part for _, part in carried_parts(op, self._tensors, form, join, stride))
             return
-        weights = join([self._tensors.read(name) for name in op.weights])
+        sizes = balance and expected_sizes(self._feeders[op], self._tensors)
+        weights, factors = join([self._tensors.read(name) for name in op.weights]), None
+        if sizes is not None:
+            factors = weight_factors(sizes, weights)
+            packed[balance] = (1 / factors).view(np.uint8)
         for first in range(0, len(weights), stride):
-            quantised = quantise(processor, weights[first : first + stride], form)
+            part = weights[first : first + stride]
+            quantised = quantise(processor, part if factors is None else part * factors, form)
             if not np.isfinite(quantised.scales).all():
                 raise not_finite(op)
             yield quantised

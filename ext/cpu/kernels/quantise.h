@@ -112,7 +112,7 @@ INLINE float norm_factor(const float* source, const Prologue& prologue) {
 void quantise_row(const float* source, const Prologue& prologue, const Matrix& matrix,
                   const Activations& into, int row, int first, int end, float* values) {
     const int width = prologue.width + prologue.repeats;
-    const float* weights = prologue.norm_weight;
+    const float* weights = prologue.norm_weight ? prologue.norm_weight : prologue.balance;
     // The norm's divisor goes into the scales, so that nothing waits for it.
     const float unit = norm_factor(source, prologue);
     if (const int32_t* order = prologue.permutation) {
