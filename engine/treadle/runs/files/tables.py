@@ -74,6 +74,8 @@ def table_rows(text: str, name: str, field: str | None) -> Iterator[Row]:
     names = [each or f"column_{index}" for index, each in enumerate(header.names, 1)]
     if twice := next((each for each, count in Counter(names).items() if count > 1), None):
         raise PromptFileError(f"{name}:{header.line}: two columns are named `{twice}`")
+    # A spreadsheet may write thousands of empty columns after the last.
+    del names[max(index for index, name in enumerate(header.names, 1) if name) :]
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = list(itertools.islice(io.StringIO(text), header.line, None))
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
@@ -105,14 +107,14 @@ def _repeats(header: Header, cells: list[str]) -> bool:
 def _row(line: int, header: Header, names: list[str], cells: list[str]) -> Row:
     if sum(map(len, cells)) > MAX_RECORD_CHARACTERS:
         return Row(line, error=TOO_LONG)
-    named = max(index for index, name in enumerate(header.names, 1) if name)
+    named = len(names)
     if any(cells[named:]):
         return Row(
             line,
             error=f"the row has {len(cells)} cells and the header names {named}. "
             f"A cell that holds {header.delimiter!r} needs quotes",
         )
-    columns = itertools.zip_longest(names[:named], header.names[:named], cells[:named], fillvalue="")
+    columns = itertools.zip_longest(names, header.names[:named], cells[:named], fillvalue="")
     record = {name: _value(name, cell) for name, written, cell in columns if written or cell}
     for name in record.keys() & FIELDS:
         if name.endswith("_tokens") and _THOUSANDS_POINT.fullmatch(str(record[name])):
