@@ -113,6 +113,23 @@ def test_streamed_logprobs_are_those_of_the_whole_reply(served, engine):
     assert {len(each.top_logprobs) for each in whole.logprobs.content} == {3}
 
 
+@pytest.mark.parametrize(
+    "controls", [{"regex": "[a-c]{5,20}"}, {"num_beams": 3}, {"beams": 2}, {"banned_strings": ["e", "an"]}]
+)
+def test_controls_with_samples_and_logprobs_stream_as_they_come_whole(served, controls):
+    call = {"model": "tiny", "prompt": "One two", "n": 2, "logprobs": 2, "max_tokens": 12, "seed": 1}
+    whole = served.client.completions.create(**call, extra_body=controls).choices
+    chunks = list(served.client.completions.create(**call, extra_body=controls, stream=True))
+    assert len(whole) == 2
+    for choice in whole:
+        own = [each for chunk in chunks for each in chunk.choices if each.index == choice.index]
+        assert ("".join(each.text for each in own), own[-1].finish_reason) == (
+            choice.text,
+            choice.finish_reason,
+        )
+        assert [top for each in own for top in each.logprobs.top_logprobs] == choice.logprobs.top_logprobs
+
+
 def test_response_format_is_enforced(served):
     schema = {
         "type": "object",
