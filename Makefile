@@ -42,8 +42,9 @@ cuda: .venv/tools
 install: .venv/built
 
 .venv/tools:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Treadle needs Python 3.11 or newer; name one with PYTHON=...")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 scikit-build-core pybind11 cmake ninja
+	$(BIN)/pip install torch==2.13.0 scikit-build-core pybind11 cmake ninja
 	touch $@
 
 # The build folder is kept, so only what changed is compiled again.
