@@ -65,7 +65,7 @@ public:
     }
 
     void add_packed_embed(int target, Matrix matrix, Array<uint8_t> panels, int rows, float scale) {
-        require(matrix.bits < 16 && !matrix.rotated && runner.width(target) <= matrix.inputs &&
+        require(matrix.bits < 16 && runner.width(target) <= matrix.inputs &&
                     rows <= matrix.panel_count * kPanelColumns,
                 "an embedding does not fit its target");
         matrix.panels = hold<uint8_t>(panels, matrix.panel_count * matrix.panel_bytes);
@@ -84,12 +84,13 @@ public:
         require(!order || std::all_of(order, order + stored, [&](int32_t i) { return 0 <= i && i < width; }),
                 "a permutation points outside its source");
         require(0 <= activation && activation <= Activation::clip, "the activation is unknown");
-        return {source,
-                target,
-                matrix,
-                {width, hold(norm_weight, width), norm_epsilon, order, stored - width, hold(balance, width)},
-                {hold(bias, matrix.panel_count * kPanelColumns), gated, accumulate},
-                {Activation::Kind(activation), limit}};
+        return {
+            source,
+            target,
+            matrix,
+            {width, hold(norm_weight, stored), norm_epsilon, order, stored - width, hold(balance, stored)},
+            {hold(bias, matrix.panel_count * kPanelColumns), gated, accumulate},
+            {Activation::Kind(activation), limit}};
     }
 
     Norm norm(Array<float> weight, MaybeArray<float> bias, float epsilon, bool centred) {

@@ -64,7 +64,7 @@ struct Upcoming {
 
 struct Prologue {
     int width;
-    const float* norm_weight;  // or null
+    const float* norm_weight;  // or null; in the order of the stored inputs
     float norm_epsilon;
     const int32_t* permutation;      // or null; stored input i is input permutation[i]
     int repeats = 0;                 // how many entries it has beyond `width`
@@ -179,6 +179,8 @@ struct Tally {
 struct Kernels {
     const char* name;
 
+    // Whole blocks, in place. It is its own inverse.
+    void (*rotate)(float* values, int count);
     // `values` is one output's weights, and is overwritten. Codes are int16 at 16 bits, else a byte each.
     void (*quantise_weights)(float* values, const Matrix& format, void* codes, float* scales, float* offsets);
 

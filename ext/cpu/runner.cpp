@@ -59,17 +59,18 @@ Rows Runner::reserve(int index) {
 void Runner::execute(const Embed& op, const Batch& batch) {
     const Rows target = reserve(op.target);
     const size_t count = width(op.target);
+    float* unpacked = per_thread_.reserve<float>(op.packed.inputs);
     for (int row = 0; row < rows_; ++row) {
         // No job passes the table's end, but a step that is only being timed may.
         const int entry =
             op.by_position ? std::min(batch.positions[row].index, op.rows - 1) : batch.tokens[row];
         float* to = target.data + row * target.stride;
-        const auto put = [&](size_t i, float value) {
-            to[i] = value * op.scale + (op.accumulate ? to[i] : 0);
-        };
         const auto read = [&](const void* from, size_t i) { return widen(from, op.dtype, i); };
-        if (!op.table) unpack_output(op.packed, entry, int(count), read, put);
-        for (size_t i = 0; op.table && i < count; ++i) put(i, read(op.table, entry * count + i));
+        if (!op.table) unpack_output(op.packed, entry, read, unpacked);
+        if (op.packed.rotated) kernels_.rotate(unpacked, op.packed.inputs);
+        for (size_t i = 0; i < count; ++i)
+            to[i] = (op.table ? read(op.table, entry * count + i) : unpacked[i]) * op.scale +
+                    (op.accumulate ? to[i] : 0);
     }
 }
 

@@ -86,14 +86,17 @@ class CpuBackend:
 
         def linear(op: Linear) -> _cpu.Linear:
             placed = packed.placed[op]
-            order = placed.format.permutation
+            order = (
+                None if placed.format.permutation is None else np.array(placed.format.permutation, np.int32)
+            )
+            norm_weight = floats(op.norm.weight) if op.norm else None
             return runner.linear(
                 buffer(op.source),
                 buffer(op.target),
                 placed.matrix,
                 panels[placed.where],
-                permutation=None if order is None else np.array(order, np.int32),
-                norm_weight=floats(op.norm.weight) if op.norm else None,
+                permutation=order,
+                norm_weight=norm_weight if norm_weight is None or order is None else norm_weight[order],
                 norm_epsilon=op.norm.epsilon if op.norm else 0,
                 balance=panels[placed.balance].view(np.float32) if placed.balance else None,
                 bias=_bias(op, tensors) if op.biases else None,

@@ -14,12 +14,13 @@ struct Product {
     Outputs outputs;
 };
 
-// A tile takes `Run` inputs at a time: a line of codes, or a whole group where those are shorter.
-template <int Bits, int Run, bool Offsets>
+// A tile takes a run of inputs at a time: a whole group of a fixed size, or a line of codes if Group is 0.
+template <int Bits, int Group, bool Offsets>
 struct Form {
-    static constexpr int kBits = Bits, kRun = Run, kRunBytes = Run * (Bits == 16 ? 2 : 1);
+    static constexpr int kBits = Bits, kRunBytes = Group ? Group : kLineBytes,
+                         kRun = kRunBytes / (Bits == 16 ? 2 : 1);
     static constexpr int kStepBytes = Bits == 4 ? 64 : 128, kScaleBytes = Bits == 16 ? 4 : 2;
-    static constexpr bool kOffsets = Offsets, kRunIsGroup = kRunBytes < kLineBytes;
+    static constexpr bool kOffsets = Offsets, kRunIsGroup = Group > 0;
     static constexpr bool kSumsShorts = Bits == 4 && kNibbleSumsAreShort;
     // Whether the sums' start cancels the middle of the codes, which then costs no arithmetic.
     static constexpr bool kHasStart = Bits == 8 || kSumsShorts;
@@ -27,18 +28,21 @@ struct Form {
 
 template <class Body>
 INLINE void with_form(const Matrix& matrix, Body body) {
-    const auto with_offsets = [&]<int Bits, int Run>() {
-        if (matrix.has_offsets) body(Form<Bits, Run, true>{});
-        else body(Form<Bits, Run, false>{});
+    const auto with_offsets = [&]<int Bits, int Group>() {
+        if (matrix.has_offsets) body(Form<Bits, Group, true>{});
+        else body(Form<Bits, Group, false>{});
     };
-    const auto with_run = [&]<int Bits>() {
-        if (matrix.group == 16) with_offsets.template operator()<Bits, 16>();
-        else if (matrix.group == 32) with_offsets.template operator()<Bits, 32>();
-        else with_offsets.template operator()<Bits, 64>();
+    const auto with_group = [&]<int Bits>() {
+        if (matrix.group == 16) return with_offsets.template operator()<Bits, 16>();
+        if (matrix.group == 32) return with_offsets.template operator()<Bits, 32>();
+        if constexpr (Bits == 4 && kNibbleSumsAreShort) {
+            if (matrix.group == 64) return with_offsets.template operator()<Bits, 64>();
+        }
+        with_offsets.template operator()<Bits, 0>();
     };
-    if (matrix.bits == 16) body(Form<16, 32, false>{});
-    else if (matrix.bits == 8) with_run.template operator()<8>();
-    else with_run.template operator()<4>();
+    if (matrix.bits == 16) body(Form<16, 0, false>{});
+    else if (matrix.bits == 8) with_group.template operator()<8>();
+    else with_group.template operator()<4>();
 }
 
 // A strip is a vector from each half of a panel. Adds one word of each row's codes to its sums.

@@ -69,34 +69,56 @@ INLINE float quantise_shorts(const float* values, int count, int16_t* codes) {
     return scale;
 }
 
-template <bool Short = false>
-INLINE float scale_for_bytes(const float* values, int count) {
-    const auto size = [](Floats x) {
-        return kBytePairsSaturate ? max(size_bits(x), size_bits(x + swapped<1>(x))) : size_bits(x);
-    };
-    return usable(largest<Short>(values, count, size) * (1.0f / 127));
+// Whether a group's sums stay in shorts to its end. They fit, if each starts with its own share of the
+// middle.
+INLINE bool sums_in_shorts(const Matrix& matrix) {
+    return kNibbleSumsAreShort && matrix.bits == 4 && matrix.group <= kBlockInputs;
+}
+
+template <bool Short>
+INLINE float scale_for_bytes(const float* values, const Matrix& matrix) {
+    const auto pair_bits = [](Floats x) { return max(size_bits(x), size_bits(x + swapped<1>(x))); };
+    const float peak = kBytePairsSaturate && !sums_in_shorts(matrix)
+                           ? largest<Short>(values, matrix.group, pair_bits)
+                           : largest<Short>(values, matrix.group, size_bits);
+    return usable(peak * (1.0f / 127));
 }
 
 INLINE GroupScale group_scale(const Matrix& matrix, float scale, Ints code_sums) {
-    const int32_t sum = sum_lanes(code_sums)[0];
-    if (matrix.bits == 8) return {scale, float(sum), sum * (kByteBias - 128)};
-    // A short group's sums start as pairs of shorts, of which one takes it all.
-    return {scale, float(sum), matrix.group < kBlockInputs ? uint16_t(-8 * sum) : -8 * sum};
+    // A word's first two codes meet the low short, and the others the high one.
+    const Ints pairs = sum_lanes<kLanes / 2, 2>(code_sums + swapped<1>(code_sums));
+    const int32_t low = pairs[0], high = pairs[2], sum = low + high;
+    if (sums_in_shorts(matrix)) return {scale, float(sum), -8 * high * 0x10000 | uint16_t(-8 * low)};
+    return {scale, float(sum), sum * (matrix.bits == 8 ? kByteBias - 128 : -8)};
 }
 
-// For groups that are part of a line.
-__attribute__((noinline)) void quantise_short_groups(const float* values, float unit, const Matrix& matrix,
-                                                     const Activations& into, int row, int first, int end) {
-    GroupScale* scales = into.scales + first / matrix.group * into.rows + row;
-    for (int start = first; start < end; start += matrix.group, scales += into.rows) {
-        const float scale = scale_for_bytes<true>(values + start, matrix.group), inverse = 1 / scale;
-        uint8_t* codes =
-            into.codes + (start / kLineBytes * into.rows + row) * kLineBytes + start % kLineBytes;
+// Short groups are part of a line, and others are whole lines.
+template <bool Short>
+INLINE void quantise_groups(const float* values, float unit, const Matrix matrix, const Activations into,
+                            int row, int first, int end) {
+    const int group = matrix.group, code_bytes = matrix.bits == 16 ? 2 : 1;
+    const size_t pitch = into.rows * kLineBytes;
+    // All scales come first, so that their slow divisions overlap.
+    GroupScale* const first_scale = into.scales + first / group * into.rows + row;
+    GroupScale* scales = first_scale;
+    for (int i = first; i < end; i += group, scales += into.rows)
+        scales->scale = code_bytes == 2 ? scale_for_shorts(values + i, group)
+                                        : scale_for_bytes<Short>(values + i, matrix);
+    scales = first_scale;
+    for (size_t i = first; i < size_t(end); i += group, scales += into.rows) {
+        uint8_t* codes = into.codes + i * code_bytes / kLineBytes * pitch + row * kLineBytes + i % kLineBytes;
+        const float scale = scales->scale, inverse = 1 / scale;
         Ints sums{};
-        for (int i = 0; i < matrix.group; i += kLanes) {
-            const Ints code = round_to_ints(load(values + start + i) * inverse);
-            store_bytes(codes + i, code);
-            sums += code;
+        if constexpr (Short) {
+            for (int lane = 0; lane < group; lane += kLanes) {
+                const Ints code = round_to_ints(load(values + i + lane) * inverse);
+                store_bytes(codes + lane, code);
+                sums += code;
+            }
+        } else if (code_bytes == 2) {
+            write_shorts(values + i, group, scale, codes, pitch);
+        } else {
+            write_codes<int8_t>(values + i, group, scale, codes, pitch, [&](Ints code) { sums += code; });
         }
         *scales = group_scale(matrix, scale * unit, sums);
     }
@@ -116,30 +138,13 @@ void quantise_row(const float* source, const Prologue& prologue, const Matrix& m
     // The norm's divisor goes into the scales, so that nothing waits for it.
     const float unit = norm_factor(source, prologue);
     if (const int32_t* order = prologue.permutation) {
-        for (int i = first; i < lesser(end, width); ++i)
-            values[i] = source[order[i]] * (weights ? weights[order[i]] : 1);
-        source = values, weights = nullptr;
+        for (int i = first; i < lesser(end, width); ++i) values[i] = source[order[i]];
+        source = values;
     }
     copy_blocks<kBlockInputs>(source + first, weights ? weights + first : nullptr, lesser(end, width) - first,
                               matrix.rotated, values + first, end - first);
-
-    const int group = matrix.group, bits = matrix.bits;
-    if (group % kBlockInputs) return quantise_short_groups(values, unit, matrix, into, row, first, end);
-    const size_t pitch = into.rows * kLineBytes, lines = group * (bits == 16 ? 2 : 1) / kLineBytes;
-    // All scales come first, so that their slow divisions overlap.
-    GroupScale* const first_scale = into.scales + first / group * into.rows + row;
-    GroupScale* scales = first_scale;
-    for (int i = first; i < end; i += group, scales += into.rows)
-        scales->scale = bits == 16 ? scale_for_shorts(values + i, group) : scale_for_bytes(values + i, group);
-    scales = first_scale;
-    uint8_t* codes = into.codes + first / group * lines * pitch + row * kLineBytes;
-    for (int i = first; i < end; i += group, scales += into.rows, codes += lines * pitch) {
-        const float scale = scales->scale;
-        Ints sums{};
-        if (bits == 16) write_shorts(values + i, group, scale, codes, pitch);
-        else write_codes<int8_t>(values + i, group, scale, codes, pitch, [&](Ints code) { sums += code; });
-        *scales = group_scale(matrix, scale * unit, sums);
-    }
+    if (matrix.group < kBlockInputs) quantise_groups<true>(values, unit, matrix, into, row, first, end);
+    else quantise_groups<false>(values, unit, matrix, into, row, first, end);
 }
 
 // The nearest float16, so that codes are chosen against the scale that will be stored.
@@ -218,9 +223,12 @@ Grid fit_grid(const float* values, int count, int bits, bool with_offset) {
     return best;
 }
 
+void rotate(float* values, int count) {
+    copy_blocks<kBlockInputs>(values, nullptr, count, true, values, count);
+}
+
 void quantise_weights(float* values, const Matrix& format, void* codes, float* scales, float* offsets) {
-    if (format.rotated)
-        copy_blocks<kBlockInputs>(values, nullptr, format.inputs, true, values, format.inputs);
+    if (format.rotated) rotate(values, format.inputs);
     for (int start = 0, group = 0; start < format.inputs; start += format.group, ++group) {
         if (format.bits == 16) {
             scales[group] =

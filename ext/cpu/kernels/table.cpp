@@ -18,6 +18,7 @@ namespace treadle {
 
 extern const Kernels TABLE(TREADLE_ISA) = {
     QUOTED(TREADLE_ISA),
+    rotate,
     quantise_weights,
     quantise_row,
     multiply_panels,

@@ -35,10 +35,10 @@ INLINE V swapped(V x) {
 }
 
 // The two reductions leave their result in every lane.
-template <int Distance = kLanes / 2, class V>
+template <int Distance = kLanes / 2, int Until = 0, class V>
 INLINE V sum_lanes(V x) {
-    if constexpr (Distance == 0) return x;
-    else return sum_lanes<Distance / 2>(x + swapped<Distance>(x));
+    if constexpr (Distance == Until) return x;
+    else return sum_lanes<Distance / 2, Until>(x + swapped<Distance>(x));
 }
 
 INLINE Ints max(Ints a, Ints b) { return a > b ? a : b; }
