@@ -10,9 +10,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+from transformers import AutoTokenizer
 
 import oracle
-from benchmarks.workloads import PROMPTS, SCORED_PROMPT
+from benchmarks.workloads import scored_text
 from formats.ggufs import write_gguf
 from formats.packers import awq, exl2, gptq, write_quantised
 from treadle import Engine, Request
@@ -29,7 +30,7 @@ PACKERS = {
     "AWQ": awq(128),
     "EXL2, 5 and 4 bits": exl2([(5, 64), (4, 128)]),
 }
-SCORED_TOKENS, ROUNDS = 256, 5
+ROUNDS = 5
 SHAPES = {"1 job": (1, 8, 24), "16 jobs": (16, 4, 8), "prefill": (1, 256, 1)}  # jobs, tokens in and out
 
 
@@ -54,16 +55,12 @@ def bits_a_weight(model: str, weights: str) -> float:
     return 8 * weight_bytes(build_program(checkpoint, tensors), tensors, Options(weights=weights)) / count
 
 
-def divergence(model: str) -> float:
+def divergence(model: str, ids: list[int]) -> float:
     """Of the kernels from the reference executor, which has the same weights in float32."""
-    [prose] = (
-        line for path in PROMPTS.glob("*.jsonl") for line in path.open() if f'"{SCORED_PROMPT}"' in line
-    )
     with (
-        Engine(model, cache_tokens=1024) as ours,
-        Engine(model, backend="reference", cache_tokens=1024) as truth,
+        Engine(model, cache_tokens=2048) as ours,
+        Engine(model, backend="reference", cache_tokens=2048) as truth,
     ):
-        ids = ours.encode(prose)[:SCORED_TOKENS]
         return oracle.divergence(truth.logits(ids), ours.logits(ids)).mean()
 
 
@@ -86,10 +83,10 @@ def main(model: str = DEFAULT_MODEL, *files: str) -> None:
         [[seconds(engine, *shape, seed) for shape in SHAPES.values()] for engine in engines.values()]
         for seed in range(ROUNDS)
     ]
-    best = np.min(times, axis=0)
+    best, ids = np.min(times, axis=0), scored_text(AutoTokenizer.from_pretrained(model))
     print(f"| Format | Bits a weight | KL | {' | '.join(SHAPES)} |\n{'|---' * (3 + len(SHAPES))}|")
     for (name, (path, weights)), ratios in zip(models.items(), best / best[0], strict=True):
-        error = f"{divergence(path):.4f}" if name in others else ""
+        error = f"{divergence(path, ids):.4f}" if name in others else ""
         cells = [name, f"{bits_a_weight(path, weights):.1f}", error, *(f"{ratio:.2f}" for ratio in ratios)]
         print(f"| {' | '.join(cells)} |", flush=True)
 

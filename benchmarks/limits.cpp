@@ -31,20 +31,26 @@ double best_seconds(int threads, Work work) {
     return best;
 }
 
-template <int Streams>
+// Some processors are quickest when told what is coming, and others when left to see it.
+template <int Streams, bool Prefetches>
 double read_rate(int threads, const char* memory) {
-    constexpr size_t kLength = kBytesPerThread / Streams;
-    return threads * kBytesPerThread / best_seconds(threads, [&](int thread) {
-               Ints sum{};
-               for (const char *at = memory + thread * kBytesPerThread, *end = at + kLength; at < end;
-                    at += 64) {
+    constexpr size_t kLength = kBytesPerThread / Streams - 4160;  // so that streams differ in their cache sets
+    const auto read = [&](int thread) {
+        Ints sum{};
+        for (const char *at = memory + thread * kBytesPerThread, *end = at + kLength; at < end; at += 64) {
             UNROLL for (int stream = 0; stream < Streams; ++stream) {
-                       __builtin_prefetch(at + stream * kLength + 4096, 0, 3);
-                       sum += load<Ints>(at + stream * kLength);
-                   }
-               }
-               sink = sum[0];
-           });
+                if (Prefetches) __builtin_prefetch(at + stream * kLength + 1024);
+                sum += load<Ints>(at + stream * kLength);
+            }
+        }
+        sink = sum[0];
+    };
+    return threads * Streams * kLength / best_seconds(threads, read);
+}
+
+template <int... Streams>
+double best_read_rate(int threads, const char* memory) {
+    return std::max({read_rate<Streams, false>(threads, memory)..., read_rate<Streams, true>(threads, memory)...});
 }
 
 template <void Dot(Ints&, Ints, Ints)>
@@ -74,8 +80,7 @@ int main(int, char** arguments) {
     madvise(memory, size, MADV_HUGEPAGE);
 #endif
     std::memset(memory, 1, size);
-    const double reads = std::max(
-        {read_rate<1>(threads, memory), read_rate<2>(threads, memory), read_rate<4>(threads, memory)});
+    const double reads = best_read_rate<1, 2, 4, 8>(threads, memory);
     std::printf("%g %g %g %g\n", reads, dot_rate<dot_shorts>(threads, 2), dot_rate<dot_bytes>(threads, 4),
                 dot_rate<dot_nibbles>(threads, 4));
 }

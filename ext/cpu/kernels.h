@@ -112,7 +112,9 @@ struct Bundle {
     __attribute__((always_inline)) int operator[](int index) const { return first + index * spacing; }
 };
 
-constexpr __attribute__((always_inline)) int most_rows_for_bundles(int bits) { return bits == 4 ? 1 : 2; }
+constexpr __attribute__((always_inline)) int most_rows_for_bundles(int bits) {
+    return bits == 16 ? 4 : bits == 8 ? 3 : 1;
+}
 
 // Where each panel of a bundle goes.
 struct Outputs {
