@@ -184,3 +184,16 @@ def test_real_gpt2_matches_over_its_whole_context():
     for weights, limit in (("q8", 0.002), ("q4", 0.1)):
         logits = Engine(model, weights=weights).logits(ids[:255])
         assert oracle.divergence(truth[:255], logits).mean() < limit
+
+
+@pytest.mark.slow
+def test_real_pythia_matches_despite_its_key_biases():
+    model, text = (
+        "EleutherAI/pythia-70m",
+        " ".join(each.get("prompt", "") for each in oracle.prompt_set("chat")),
+    )
+    engine = Engine(model, device="cpu")
+    ids = engine.encode(text)[:200]
+    truth = oracle.logits(model, ids)
+    assert len(ids) == 200 and oracle.divergence(truth, engine.logits(ids)).mean() < 1e-4
+    assert oracle.divergence(truth, Engine(model, weights="q8").logits(ids)).mean() < 0.05

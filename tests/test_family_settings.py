@@ -199,3 +199,46 @@ def test_no_cap_activation_or_routing_hides_a_nan(tmp_path, family):
     requests = [Request(token_ids=ids, max_new_tokens=3, ignore_eos=True) for ids in ([5, 200, 6], [5, 7, 6])]
     bad, good = Engine(tmp_path).generate(requests)
     assert (bad.error, good.finish_reason) == ("the model's logits are not finite", "length")
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "gpt2", "phi", "glm"])
+def test_a_huge_key_bias_that_attention_cancels_costs_the_cache_nothing(tmp_path, family):
+    """Pythia's is a hundred times what its keys vary by."""
+
+    def swell(tensors):
+        for name, bias in tensors.items():
+            if name.endswith("query_key_value.bias"):
+                bias.view(3, 3, 24)[:, 1, 6:] *= 1000
+            elif name.endswith("c_attn.bias"):
+                bias[72:144] *= 1000
+            elif name.endswith("k_proj.bias"):
+                bias.view(2, 2, -1)[:, 1] *= 1000
+        return tensors
+
+    truth = oracle.logits(make_family(tmp_path, family), IDS)
+    rewrite_tensors(tmp_path, swell)
+    assert_gives(tmp_path, truth)
+    assert oracle.divergence(truth, Engine(tmp_path, kv="q8").logits(IDS)).mean() < 1e-3
+
+
+def test_activations_beyond_float16_are_kept(tmp_path):
+    def swell(tensors):
+        return {
+            name: tensor * (1e6 if re.search(r"0\.(mlp\.up|self_attn\.v)_proj", name) else 1)
+            for name, tensor in tensors.items()
+        }
+
+    rewrite_tensors(make_family(tmp_path, "gemma3_text"), swell)
+    assert_gives(tmp_path, oracle.logits(tmp_path, IDS))
+
+
+def test_rows_that_pad_the_head_are_never_chosen_and_need_not_be_in_a_draft_model(tmp_path):
+    model, draft = (
+        make_family(tmp_path / "model", "phi", vocab_size=331),
+        make_family(tmp_path / "draft", "phi"),
+    )
+    write_words(model)
+    rewrite_tensors(model, lambda tensors: tensors | {"lm_head.bias": 50.0 * (torch.arange(331) >= 203)})
+    engine = Engine(model, draft=str(draft))
+    [result] = engine.generate([Request(token_ids=IDS[:5], max_new_tokens=20, ignore_eos=True)])
+    assert engine.logits(IDS[:5]).argmax(1).min() >= 203 > max(result.token_ids) and result.new_tokens == 20

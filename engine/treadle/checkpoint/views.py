@@ -13,12 +13,13 @@ class View(Struct, frozen=True):
     source: str
     transposed: bool = False  # it is stored [inputs, outputs]
     rows: tuple[int, ...] | None = None  # the outputs to keep, in their new order
+    zeroed: tuple[int, ...] = ()  # outputs, by their new places
     unit_rows: bool = False  # each row is divided by its length
     shift: float = 0  # added to every value
 
     @property
     def keeps_values(self) -> bool:
-        return not (self.unit_rows or self.shift)
+        return not (self.zeroed or self.unit_rows or self.shift)
 
     def shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
         shape = stored[::-1] if self.transposed else stored
@@ -33,6 +34,7 @@ class View(Struct, frozen=True):
         if self.keeps_values:
             return values
         values = values.astype(np.float32)
+        values[list(self.zeroed)] = 0
         if self.unit_rows:
             values /= np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)
         values += self.shift

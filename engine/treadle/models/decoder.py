@@ -152,6 +152,9 @@ class Decoder:
             soft_cap=design.attention_cap or 0,
             slopes=design.slopes,
         )
+        projections = self._qkv(prefix, counts)
+        if not (head_norms or design.clip_qkv or design.attention_cap):
+            self._centre_keys(projections, 2 * len(rotation.frequencies))
         self._ops += [
             Linear(
                 source=given[0],
@@ -159,7 +162,7 @@ class Decoder:
                 norm=given[1],
                 activation="clip" if design.clip_qkv else None,
                 limit=design.clip_qkv or 0,
-                **stacked(self._qkv(prefix, counts)),
+                **stacked(projections),
             ),
             RotateAndStore(qkv, layer, rotation, tuple(head_norms)),
             Attend(qkv, self._buffer("attended", counts[0] * config.head_width), layer, scoring),
@@ -189,6 +192,17 @@ class Decoder:
                 paired = [head * width + element for head in range(counts[part]) for element in order]
                 parts[part] = self._weights.reorder(parts[part], "paired", paired)
         return parts
+
+    def _centre_keys(self, qkv: list[Projection], turned: int) -> None:
+        """Drops the bias of the elements that do not rotate, which adds the same to all of a query's scores.
+
+        Nothing holds it back in training, so it can grow until it drowns the keys in the cache's rounding.
+        """
+        config, width = self._config, self._config.head_width
+        part, first = (0, config.num_attention_heads * width) if len(qkv) == 1 else (1, 0)
+        weight, bias = qkv[part]
+        still = tuple(first + row for row in range(config.kv_heads * width) if row % width >= turned)
+        qkv[part] = Projection(weight, bias and self._weights.view(bias, "centred", zeroed=still))
 
     def _expand(self, prefix: str, source: str, norm: RmsNorm | None) -> None:
         design, names, inner = self._design, self._names.up, self._config.inner_width

@@ -3,14 +3,7 @@
 from msgspec import field
 
 from treadle.checkpoint import Checkpoint
-from treadle.models.design import (
-    EVERY_LAYER,
-    Config,
-    Design,
-    Epsilon,
-    Names,
-    read,
-)
+from treadle.models.design import EVERY_LAYER, Config, Design, Epsilon, Names, read
 from treadle.models.rope import rotation_of
 
 NAMES = Names(
@@ -43,4 +36,5 @@ def gpt_neox(checkpoint: Checkpoint) -> Design:
         parallel=config.use_parallel_residual,
         rotation=rotation_of(checkpoint, config.head_width, share=0.25),
         gated=False,
+        precise_head=True,  # in Pythia, as in GPT-2, 8 bits there cost more than in all the layers
     )
