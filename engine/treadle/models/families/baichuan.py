@@ -3,13 +3,7 @@
 from msgspec.structs import replace
 
 from treadle.checkpoint import Checkpoint
-from treadle.models.design import (
-    Config,
-    Design,
-    Names,
-    alibi_slopes,
-    read,
-)
+from treadle.models.design import Config, Design, Names, alibi_slopes, read
 from treadle.models.rope import rotation_of
 
 LAYERS_WITH_ALIBI = 40  # 13B; 7B has RoPE

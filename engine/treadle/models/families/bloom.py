@@ -4,15 +4,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from treadle.checkpoint import Checkpoint
-from treadle.models.design import (
-    EVERY_LAYER,
-    Config,
-    Design,
-    Epsilon,
-    Names,
-    alibi_slopes,
-    read,
-)
+from treadle.models.design import EVERY_LAYER, Config, Design, Epsilon, Names, alibi_slopes, read
 
 NAMES = Names(
     roots=("transformer.", ""),

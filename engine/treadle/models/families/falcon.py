@@ -6,16 +6,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from treadle.checkpoint import Checkpoint
-from treadle.models.design import (
-    EVERY_LAYER,
-    Config,
-    Count,
-    Design,
-    Epsilon,
-    alibi_slopes,
-    read,
-    require,
-)
+from treadle.models.design import EVERY_LAYER, Config, Count, Design, Epsilon, alibi_slopes, read, require
 from treadle.models.families import bloom
 from treadle.models.rope import rotation_of
 

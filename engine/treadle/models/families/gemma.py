@@ -5,15 +5,7 @@ from msgspec.structs import replace
 
 from treadle.backends.program import Rotation
 from treadle.checkpoint import Checkpoint
-from treadle.models.design import (
-    Config,
-    Count,
-    Design,
-    Names,
-    Positive,
-    Window,
-    read,
-)
+from treadle.models.design import Config, Count, Design, Names, Positive, Window, read
 from treadle.models.rope import rotation_of
 
 GEMMA2 = Names(

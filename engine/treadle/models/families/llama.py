@@ -4,13 +4,7 @@ from itertools import compress
 
 from treadle.checkpoint import Checkpoint
 from treadle.checkpoint.config import Size
-from treadle.models.design import (
-    EVERY_LAYER,
-    Config,
-    Count,
-    Design,
-    read,
-)
+from treadle.models.design import EVERY_LAYER, Config, Count, Design, read
 from treadle.models.rope import rotation_of
 
 

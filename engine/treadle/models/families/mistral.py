@@ -3,15 +3,7 @@
 from msgspec import field
 
 from treadle.checkpoint import Checkpoint
-from treadle.models.design import (
-    Config,
-    Count,
-    Design,
-    Epsilon,
-    Mixture,
-    Window,
-    read,
-)
+from treadle.models.design import Config, Count, Design, Epsilon, Mixture, Window, read
 from treadle.models.rope import rotation_of
 
 

@@ -6,17 +6,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from treadle.checkpoint import Checkpoint
-from treadle.models.design import (
-    Config,
-    Count,
-    Design,
-    Epsilon,
-    Names,
-    Positive,
-    alibi_slopes,
-    read,
-    require,
-)
+from treadle.models.design import Config, Count, Design, Epsilon, Names, Positive, alibi_slopes, read, require
 
 NAMES = Names(
     roots=("transformer.", ""),

@@ -5,14 +5,7 @@ from msgspec.structs import replace
 
 from treadle.checkpoint import Checkpoint
 from treadle.checkpoint.config import Size
-from treadle.models.design import (
-    EVERY_LAYER,
-    Config,
-    Design,
-    Epsilon,
-    Names,
-    read,
-)
+from treadle.models.design import EVERY_LAYER, Config, Design, Epsilon, Names, read
 
 NAMES = Names(
     roots=("model.decoder.", "decoder."),

@@ -4,14 +4,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from treadle.checkpoint import Checkpoint
-from treadle.models.design import (
-    EVERY_LAYER,
-    Config,
-    Design,
-    Epsilon,
-    Names,
-    read,
-)
+from treadle.models.design import EVERY_LAYER, Config, Design, Epsilon, Names, read
 from treadle.models.rope import rotation_of
 
 PHI = Names(

@@ -3,13 +3,7 @@
 from msgspec import field
 
 from treadle.checkpoint import Checkpoint
-from treadle.models.design import (
-    Config,
-    Design,
-    Epsilon,
-    Names,
-    read,
-)
+from treadle.models.design import Config, Design, Epsilon, Names, read
 from treadle.models.rope import rotation_of
 
 HEAD_NORMS = "self_attn.q_layernorm.norms.{head}", "self_attn.k_layernorm.norms.{head}"
