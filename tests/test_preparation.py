@@ -106,6 +106,15 @@ def test_a_failing_template_fails_only_requests_that_need_it(model_copy, templat
     assert prepare(Request(prompt="the", raw=True)).text == "the"
 
 
+def test_a_template_that_writes_the_time_gives_a_recorded_request_the_same_prompt(model_copy):
+    write_sentencepiece_tokenizer(model_copy, chat_template="{{ strftime_now('%Y-%m-%dT%X') }}")
+    prepare = prepare_for(model_copy)
+    today = prepare(Request(prompt="the", chat_template_kwargs={"other": 1}))
+    assert today.request.chat_template_kwargs == {"other": 1, "strftime_now": today.text}
+    recorded = today.request.to_fields() | {"chat_template_kwargs": {"strftime_now": "2001-02-03T04:05:06"}}
+    assert prepare(Request.from_fields(recorded)).text == "2001-02-03T04:05:06"
+
+
 @pytest.mark.parametrize(
     "ids", [(5, 6), range(5, 7), array("i", [5, 6]), np.array([5, 6]), [np.int32(5), np.int64(6)]]
 )

@@ -17,12 +17,16 @@ class Occurrences:
     def __init__(self) -> None:
         self._counts: Counter[tuple[bytes, int]] = Counter()
 
+    def count(self, identity: bytes, choice: int | None) -> int:
+        """Returns how many came before."""
+        key = identity, choice or 0
+        self._counts[key] += 1
+        return self._counts[key] - 1
+
     def counted(self, request: Request | Unreadable) -> Request | Unreadable:
         if isinstance(request, Request) and request.occurrence is None:
             with suppress(TypeError, ValueError, RecursionError):  # the engine converts or refuses those
-                key = request.identity(), request.choice or 0
-                self._counts[key] += 1
-                return replace(request, occurrence=self._counts[key] - 1)
+                return replace(request, occurrence=self.count(request.identity(), request.choice))
         return request
 
 

@@ -18,6 +18,7 @@ from treadle.checkpoint.files import read_json, read_text
 from treadle.errors import CheckpointError, OptionError, RequestError
 
 NAMED_TEMPLATES = Path(__file__).with_name("templates")
+CLOCK = "strftime_now"  # a function to templates, and an ISO time among a request's variables
 
 
 def template_names() -> list[str]:
@@ -49,12 +50,20 @@ class ChatTemplate:
         self.content_hash = xxhash.xxh3_64_hexdigest(source.encode(errors="replace"))
         self._variables = {**special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
 
+    def pinned(self, variables: Mapping[str, Any] | None) -> dict[str, Any]:
+        """With the present time, if the template reads it, so that they give the same text on any day."""
+        now = {CLOCK: datetime.now().isoformat(timespec="seconds")} if CLOCK in self._source else {}
+        return now | dict(variables or {})
+
     def render(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
     ) -> str:
         """The conversation, ending where the assistant is to speak."""
         try:
-            return self._compiled.render({**self._variables, **(variables or {}), "messages": messages})
+            given = {**self._variables, **self.pinned(variables), "messages": messages}
+            if CLOCK in given:
+                given[CLOCK] = datetime.fromisoformat(given[CLOCK]).strftime
+            return self._compiled.render(given)
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"the chat template failed: {error}") from None
 
@@ -77,7 +86,7 @@ def _environment() -> ImmutableSandboxedEnvironment:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+    environment.globals["raise_exception"] = _raise_exception
     return environment
 
 
@@ -98,7 +107,3 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)

@@ -1,11 +1,11 @@
 """Resolves a request against one model."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from treadle.backlog import Occurrences
 from treadle.checkpoint import Checkpoint
 from treadle.decoding.grammar import Compiler
 from treadle.decoding.job import Prepared
@@ -31,7 +31,7 @@ class Preparer:
         self._compiler = Compiler(self.vocabulary)
         self._defaults = _overridden(DEFAULT_SAMPLING, checkpoint.sampling)
         self._seed = seed
-        self._occurrences: Counter[tuple[bytes, int]] = Counter()
+        self._occurrences = Occurrences()
 
     def prepare(self, request: Request) -> Prepared:
         """Raises `RequestError` for a request that cannot run, which then counts as no occurrence."""
@@ -61,8 +61,7 @@ class Preparer:
 
         identity, occurrence = request.identity(), request.occurrence
         if occurrence is None:
-            occurrence = self._occurrences[identity, request.choice or 0]
-            self._occurrences[identity, request.choice or 0] += 1
+            occurrence = self._occurrences.count(identity, request.choice)
         seed = derived_seed(self._seed, identity, occurrence) if request.seed is None else request.seed
         resolved = replace(request, seed=seed, **fields)
         return Prepared(resolved, token_ids, occurrence, text, negative_ids, healed, constraint)
@@ -77,6 +76,9 @@ class Preparer:
 
     def _controls(self, request: Request) -> dict[str, Any]:
         fields: dict[str, Any] = {"stop": self._stops(request), "sampling": self._sampling(request)}
+        is_chat = request.messages or not (request.raw or request.token_ids)
+        if is_chat and (template := self._tokenizer.template):
+            fields["chat_template_kwargs"] = template.pinned(request.chat_template_kwargs) or None
         if request.negative_prompt is not None and request.guidance_scale is None:
             fields["guidance_scale"] = DEFAULT_GUIDANCE_SCALE
         if request.beams > 1 and request.beam_length is None:
