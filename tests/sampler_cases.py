@@ -21,9 +21,8 @@ TEXTS = {NEWLINE: "x\n", STOP: "."}
 SAMPLERS = Samplers(
     SimpleNamespace(
         eos_ids={EOS},
-        config={"vocab_size": VOCABULARY + 21},
+        real_tokens=VOCABULARY,
         tokenizer=SimpleNamespace(
-            size=VOCABULARY,
             special_ids={"</s>": EOS},
             encode=lambda text, add_special_tokens: [0],
             decode=lambda ids: "".join(TEXTS.get(token, "a") for token in ids),

@@ -88,6 +88,7 @@ def test_eos_ids_are_those_of_tokenizer_config_and_generation_config(model_copy)
         ({"do_sample": True, "temperature": 0.6, "top_p": 0.9}, Sampling(temperature=0.6, top_p=0.9)),
         ({"do_sample": False, "temperature": 0.6}, Sampling(temperature=0)),
         ({"top_k": -1, "repetition_penalty": 1.1}, Sampling(top_k=0, repetition_penalty=1.1)),
+        ({"suppress_tokens": [5, 6]}, Sampling(banned_tokens=[5, 6])),
     ],
 )
 def test_sampling_is_what_the_generation_config_sets(model_copy, settings, expected):
@@ -105,6 +106,10 @@ def test_sampling_is_what_the_generation_config_sets(model_copy, settings, expec
         {"rope_theta": 1e4, "rope_scaling": {"type": "linear", "factor": 3.0}},
         {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 8192}},
         {"rope_parameters": LLAMA3 | {"rope_theta": 5e5, "factor": 32.0}},
+        {
+            "original_max_position_embeddings": 512,
+            "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 8192},
+        },
     ],
 )
 def test_rotary_frequencies_equal_transformers_in_both_layouts(model_copy, rope, head_width):
@@ -184,6 +189,9 @@ def test_a_wrong_tensor_is_refused_by_name(model_copy, changes, message):
         ({"hidden_act": "mish"}, "hidden_act 'mish'"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads 3"),
+        ({"rms_norm_eps": float("inf")}, "rms_norm_eps"),
+        ({"rope_scaling": {"type": "linear", "factor": 1e-45}}, "factor"),
+        ({"hidden_act": "\ud800"}, "surrogates"),
         ({"head_dim": 15}, "head_dim 15"),
         ({"sliding_window": 32}, "sliding_window 32"),
         ({"rope_interleaved": True}, "rope_interleaved"),

@@ -87,7 +87,7 @@ def write_sentencepiece_tokenizer(folder, **settings):
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
     )
     for name in TOKENIZER_FILES:
-        (folder / name).unlink()
+        (folder / name).unlink(missing_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     defaults = {
         "tokenizer_class": "LlamaTokenizer",

@@ -136,7 +136,6 @@ def _draft_checkpoint(checkpoint: Checkpoint, options: Options, on_loading: OnLo
     draft = Checkpoint.open(options.draft_model, on_loading)
     check_supported(draft)
     # Models of one family pad their vocabularies differently, so only real tokens are compared.
-    needed = min(checkpoint.tokenizer.size, checkpoint.config["vocab_size"])
-    if not draft.tokenizer.has_tokens_of(checkpoint.tokenizer) or draft.config["vocab_size"] < needed:
+    if not draft.tokenizer.has_tokens_of(checkpoint.tokenizer) or draft.real_tokens < checkpoint.real_tokens:
         raise CheckpointError(f"{draft.name} cannot draft for {checkpoint.name}: it has another tokenizer")
     return [draft]

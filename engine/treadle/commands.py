@@ -34,7 +34,7 @@ class Breakpoint(Struct, frozen=True):
         trigger: Any = match["plain"] or match.lastgroup
         try:
             re.compile(match["text"] or "")
-        except re.error as error:
+        except (re.error, OverflowError) as error:
             raise OptionError(f"{text!r} has a bad regular expression: {error}") from None
         if trigger == "prob" and not 0 < float(match["prob"]) <= 1:
             raise OptionError(f"{text!r} needs a probability above 0 and at most 1")

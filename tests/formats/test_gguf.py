@@ -49,6 +49,14 @@ def test_a_family_gives_the_logits_of_the_checkpoint_that_it_came_from(tmp_path,
     np.testing.assert_allclose(found, oracle.logits(folder, IDS), atol=1e-3)
 
 
+def test_an_early_gemma_2_file_has_its_window_and_caps(tmp_path):
+    folder = make_family(tmp_path, "gemma2", **GEMMA)
+    unsaid = "attention.sliding_window", "attn_logit_softcapping", "final_logit_softcapping"
+    path = write_gguf(folder, tmp_path / "model.gguf", metadata={f"gemma2.{key}": None for key in unsaid})
+    config = Checkpoint.open(str(path)).config
+    assert [config[key.removeprefix("attention.")] for key in unsaid] == [4096, 50, 30]
+
+
 def test_llama_3_s_rope_comes_from_its_divisors(tmp_path):
     rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     rope |= {"rope_theta": 1e4, "original_max_position_embeddings": 64}

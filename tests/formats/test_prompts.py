@@ -130,6 +130,9 @@ def test_a_vocabulary_and_merges_give_the_ids_of_transformers(model_copy, kind, 
     ours, theirs = Checkpoint.open(str(model_copy)).tokenizer, AutoTokenizer.from_pretrained(model_copy)
     for text in *TEXTS, "a<|im_end|>b":
         assert ours.encode(text, True) == theirs.encode(text)
+    (model_copy / "merges.txt").write_text("")
+    with pytest.raises(CheckpointError, match=r"merges\.txt, beside it, has no merges"):
+        Checkpoint.open(str(model_copy))
     (model_copy / "merges.txt").unlink()
     with pytest.raises(CheckpointError, match=r"merges\.txt is missing"):
         Checkpoint.open(str(model_copy))

@@ -37,6 +37,8 @@ class Checkpoint:
         self.context_tokens = _context_tokens(usual, trained, options)
         self.long_rope = usual < trained and self.context_tokens > usual * options.rope_scale
         self.tokenizer = files.tokenizer
+        # Either may be padded: the output layer with rows, or the tokenizer with tokens.
+        self.real_tokens: int = min(self.tokenizer.size, self.config["vocab_size"])
         if template:
             self.tokenizer.use_template(template)
         self.sampling = sampling_of(files.generation, files.generation_path)

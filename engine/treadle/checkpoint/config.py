@@ -65,7 +65,8 @@ def normalised(settings: Config, path: Path) -> Config:
             config.setdefault(name, config[other])
     common = checked(config, _Common, path)
     rope = {name: config.pop(name) for name in ROPE_SETTINGS_AT_TOP_LEVEL if name in config}
-    rope |= _without_nulls(common.rope_scaling or common.rope_parameters or {})
+    original = {name: rope[name] for name in rope.keys() & {"original_max_position_embeddings"}}
+    rope |= _without_nulls(common.rope_scaling or common.rope_parameters or {}) | original  # as transformers
     rope.setdefault("rope_type", rope.pop("type", "default"))
     if common.model_type == "phi3" and rope["rope_type"] in ("su", "yarn"):  # its earlier names
         rope["rope_type"] = "longrope"
@@ -98,6 +99,8 @@ def sampling_of(generation: Config, path: Path) -> Sampling:
         generation = generation | {"temperature": 0}
     if generation.get("top_k") == -1:  # vLLM's way to turn it off
         generation = generation | {"top_k": 0}
+    if suppressed := generation.get("suppress_tokens"):
+        generation = generation | {"banned_tokens": suppressed}
     return checked(generation, Sampling, path)
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from treadle.errors import CheckpointError, explained
+from treadle.errors import CheckpointError, explained, panics_as_errors
 
 T = TypeVar("T")
 MOST_BYTES = 200 * 10**6  # several times the largest tokenizers
@@ -23,7 +23,8 @@ def reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
     """Turns a failure to open or parse `path` into a `CheckpointError`."""
     expected: tuple[type[Exception], ...] = (OSError, ValueError, RecursionError, *faults)
     try:
-        yield
+        with panics_as_errors():
+            yield
     except CheckpointError:
         raise
     except FileNotFoundError:
@@ -51,6 +52,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     with reading(path):
         # transformers writes Infinity and NaN, which only the standard library's parser accepts.
         content = json.loads(read_bytes(path))
+        json.dumps(content, ensure_ascii=False).encode()  # it also accepts lone surrogates, which are no text
     if not isinstance(content, dict):
         raise CheckpointError(f"cannot read {path}: it is not a JSON object")
     return content

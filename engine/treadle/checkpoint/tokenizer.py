@@ -1,7 +1,8 @@
 """Text to token ids and back, with the same ids as transformers."""
 
 from codecs import BOM_UTF8
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
@@ -14,6 +15,7 @@ from treadle.checkpoint.files import read_bytes, read_json, read_text, reading
 from treadle.checkpoint.template import ChatTemplate
 from treadle.checkpoint.tokenizer_config import Token, TokenizerConfig
 from treadle.checkpoint.vocabularies import SPLITTINGS, byte_level_bpe, read_sentencepiece, space_decoder
+from treadle.errors import RequestError, panics_as_errors
 
 # In order of preference, each with all the files that it needs.
 VOCABULARY_FILES = {
@@ -31,6 +33,10 @@ CLASS_OF_FAMILY = {
 SPLITTING_OF_CLASS = {"GPT2Tokenizer": "gpt-2", "CodeGenTokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
 
 
+# Libraries make tables as long as the highest id. This is many times the largest vocabularies.
+MOST_IDS = 1 << 22
+
+
 class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, config: TokenizerConfig, *, framed: bool):
         """A `framed` backend knows already which special tokens go around a text."""
@@ -40,6 +46,9 @@ class Tokenizer:
         self._backend.encode_special_tokens = config.split_special_tokens
         self._follow_class(config)
         self._add_tokens(config)
+        self.size: int = max(self._backend.get_vocab().values(), default=-1) + 1
+        if self.size > MOST_IDS:
+            raise ValueError(f"it has the token id {self.size - 1:,}")
 
         ids = {name: self._backend.token_to_id(token) for name, token in config.named_tokens.items()}
         self.bos_id: int | None = ids.get("bos_token")
@@ -48,6 +57,7 @@ class Tokenizer:
             self._frame(
                 self.bos_id if config.add_bos_token else None, self.eos_id if config.add_eos_token else None
             )
+        self.decode(self.encode("a", add_special_tokens=False))  # some damage shows only in use
         self.template: ChatTemplate | None = None
         if config.chat_template:
             self.use_template(config.chat_template)
@@ -75,6 +85,8 @@ class Tokenizer:
             merges = [
                 line.strip(" ") for line in lines if line.strip(" ") and not line.startswith("#version")
             ]
+            if not merges:
+                raise ValueError("merges.txt, beside it, has no merges")
             splitting = SPLITTINGS[SPLITTING_OF_CLASS[config.tokenizer_class]]
             return cls(byte_level_bpe(read_json(path), merges, splitting), config, framed=False)
 
@@ -88,11 +100,14 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, this releases the GIL and works out no offsets.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        with _failing("encode the text"):
+            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
         return ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        text: str = self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+        with _failing("decode the tokens"):
+            text: str = self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
 
     def serialised(self) -> str:
@@ -101,12 +116,6 @@ class Tokenizer:
 
     def has_tokens_of(self, other: "Tokenizer") -> bool:
         return bool(self._backend.get_vocab() == other._backend.get_vocab())
-
-    @cached_property
-    def size(self) -> int:
-        """The highest id + 1."""
-        highest: int = max(self._backend.get_vocab().values(), default=-1)
-        return highest + 1
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
@@ -146,3 +155,12 @@ class Tokenizer:
 
     def _add(self, tokens: list[Token]) -> None:
         self._backend.add_tokens([AddedToken(**msgspec.structs.asdict(token)) for token in tokens])
+
+
+@contextmanager
+def _failing(task: str) -> Iterator[None]:
+    try:
+        with panics_as_errors():
+            yield
+    except Exception as error:  # the library raises no narrower class
+        raise RequestError(f"the tokenizer cannot {task}: {error}") from None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from treadle.decoding.text import TextStream
 
 
-class Checkpoint(NamedTuple):
+class _Held(NamedTuple):
     """The state before a token that may yet be taken back."""
 
     stream: TextStream
@@ -31,7 +31,7 @@ class Bans:
     def __init__(self, strings: tuple[str, ...]):
         self._bans = _searchable(strings)
         self._partial = ""  # the longest ending of the text that a ban starts with
-        self.held: list[Checkpoint] = []  # one for each of the last tokens
+        self.held: list[_Held] = []  # one for each of the last tokens
 
     def copy(self) -> "Bans":
         twin = copy(self)
@@ -41,7 +41,7 @@ class Bans:
     def push(self, before: TextStream, after: TextStream) -> tuple[int, TextStream] | None:
         """Takes a token. If it completes a ban: how many tokens go, and the stream before them."""
         new = after.new.casefold()
-        self.held.append(Checkpoint(before, self._partial, len(new)))
+        self.held.append(_Held(before, self._partial, len(new)))
         text, self._partial = self._partial + new, ""
         for ending, complete in self._matches(text):
             if complete:

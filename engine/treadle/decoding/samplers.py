@@ -30,7 +30,7 @@ class Samplers:
     def __init__(self, checkpoint: Checkpoint):
         self._tokenizer = checkpoint.tokenizer
         self._eos_ids = checkpoint.eos_ids
-        self.vocabulary: int = min(checkpoint.tokenizer.size, checkpoint.config["vocab_size"])
+        self.vocabulary = checkpoint.real_tokens
         self._set_of = lru_cache(64)(lambda tokens: _cpu.TokenSet(tokens, self.vocabulary))
         self._special_or_with = lru_cache(64)(self._find_special_or_with)
 

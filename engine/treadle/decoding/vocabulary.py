@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from treadle.checkpoint import Checkpoint
 from treadle.decoding.text import BROKEN, Pieces
-from treadle.errors import RequestError
+from treadle.errors import RequestError, panics_as_errors
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -25,7 +25,7 @@ class Vocabulary:
     def __init__(self, checkpoint: Checkpoint):
         self._tokenizer = checkpoint.tokenizer
         self.eos_ids = checkpoint.eos_ids
-        self.size: int = min(checkpoint.tokenizer.size, checkpoint.config["vocab_size"])
+        self.size = checkpoint.real_tokens
         self.pieces = Pieces(checkpoint.tokenizer)
 
     @cached_property
@@ -35,8 +35,11 @@ class Vocabulary:
         eos_ids = sorted(token for token in self.eos_ids if token < self.size)
         slices = [*LLTokenizer.general_slices(), *WORD_SLICES]
         try:
-            own = LLTokenizer(self._tokenizer.serialised(), eos_token=eos_ids or None, slices=[])
-            return LLTokenizer(TokenizerWrapper(_Literal(own)), eos_token=eos_ids or None, slices=slices)
+            with panics_as_errors():
+                own = LLTokenizer(self._tokenizer.serialised(), eos_token=eos_ids or None, slices=[])
+                if own.vocab_size < self.size:  # it counts the tokens, and masks would be too short
+                    raise ValueError("some ids have no token")
+                return LLTokenizer(TokenizerWrapper(_Literal(own)), eos_token=eos_ids or None, slices=slices)
         except ValueError as error:
             raise RequestError(
                 f"constraints and `token_healing` cannot use this tokenizer: {error}"

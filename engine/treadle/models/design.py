@@ -11,8 +11,9 @@ from treadle.checkpoint.files import checked
 from treadle.errors import CheckpointError
 
 Count = Annotated[int, Meta(ge=1, le=4096)]
-Epsilon = Annotated[float, Meta(ge=0)]
-Positive = Annotated[float, Meta(gt=0)]
+# Both are well within float32.
+Epsilon = Annotated[float, Meta(ge=0, le=1e15)]
+Positive = Annotated[float, Meta(ge=1e-15, le=1e15)]
 Window = Annotated[int, Meta(ge=0, lt=2**31)] | None
 Biased = Literal["qkv", "out", "mlp", "head"]
 

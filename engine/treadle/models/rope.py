@@ -21,7 +21,7 @@ class _Default(Struct, kw_only=True, forbid_unknown_fields=True):
     rope_theta: Positive
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)]
     max_position_embeddings: Positive
-    original_max_position_embeddings: Annotated[float, Meta(gt=1)]
+    original_max_position_embeddings: Annotated[float, Meta(gt=1, lt=2**31)]
     long: bool  # the context is past the original one
 
     def scale(self, frequencies: Frequencies) -> Frequencies:
@@ -75,11 +75,11 @@ class _Stretched(_Default, kw_only=True):
 
 
 class _Yarn(_Stretched, kw_only=True):
-    rope_theta: Annotated[float, Meta(gt=1)]
+    rope_theta: Annotated[float, Meta(gt=1, le=1e15)]
     beta_fast: Positive = 32
     beta_slow: Positive = 1
-    mscale: float = 0
-    mscale_all_dim: float = 0
+    mscale: Annotated[float, Meta(ge=0, le=100)] = 0
+    mscale_all_dim: Annotated[float, Meta(ge=0, le=100)] = 0
     truncate: bool = True
     finetuned: bool = False  # only a label
 

@@ -1,6 +1,7 @@
 """A GGUF file's metadata and the places of its tensors.
 
-The `gguf` package names the types. Its own reader takes seconds over a vocabulary, and trusts every count.
+The `gguf` package names the types. Its own reader is not used: it makes two arrays for each token, which for
+Llama 3 takes 30 times as long and 600 MB, and it follows a damaged count until memory runs out.
 """
 
 import math

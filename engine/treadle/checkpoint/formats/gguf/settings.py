@@ -145,7 +145,12 @@ def _particulars(family: str, s: Settings, tensors: Mapping[str, Stored]) -> Con
                 "rope_local_base_freq": s.rope__freq_base_swa,
                 "sliding_window_pattern": s.attention__sliding_window_pattern,
             }
-            return {"query_pre_attn_scalar": scalar} | (local if family == "gemma3_text" else {})
+            always = {  # the earliest files of Gemma 2 leave these out
+                "sliding_window": s.attention__sliding_window or 4096,
+                "attn_logit_softcapping": s.attn_logit_softcapping or 50.0,
+                "final_logit_softcapping": s.final_logit_softcapping or 30.0,
+            }
+            return {"query_pre_attn_scalar": scalar} | (local if family == "gemma3_text" else always)
         case "stablelm":
             return {"use_qkv_bias": biased, "use_parallel_residual": not has("ffn_norm.weight")}
         case "gpt_neox":
@@ -162,7 +167,7 @@ def _particulars(family: str, s: Settings, tensors: Mapping[str, Stored]) -> Con
         case "mpt":
             alibi = {
                 "alibi": s.attention__max_alibi_bias > 0,
-                "alibi_bias_max": int(s.attention__max_alibi_bias),
+                "alibi_bias_max": s.attention__max_alibi_bias,
             }
             return {"attn_config": alibi | {"clip_qkv": s.attention__clamp_kqv}, "no_bias": not biased}
     return {}

@@ -57,12 +57,6 @@ def read_tokenizer(path: Path, metadata: Mapping[str, Any]) -> tuple[Tokenizer, 
         raise CheckpointError(
             f"{path}: pre-tokenizer {fields.pre!r} is not supported; supported: {', '.join(SPLITTINGS)}"
         )
-    with reading(path, Exception):  # the library raises no narrower class
-        if fields.model == "llama":
-            backend = sentencepiece_bpe(pieces, prefixed=fields.add_space_prefix)
-        else:
-            backend = byte_level_bpe(pieces.ids(), fields.merges, SPLITTINGS[fields.pre])
-            pieces.add_whole_tokens(backend)
 
     named = {
         "bos_token": fields.bos_token_id,
@@ -79,6 +73,12 @@ def read_tokenizer(path: Path, metadata: Mapping[str, Any]) -> tuple[Tokenizer, 
         "add_eos_token": fields.add_eos_token,
         "chat_template": metadata.get("tokenizer.chat_template"),
     }
-    tokenizer = Tokenizer(backend, TokenizerConfig(settings | framing, path), framed=False)
+    with reading(path, Exception):  # the library raises no narrower class
+        if fields.model == "llama":
+            backend = sentencepiece_bpe(pieces, prefixed=fields.add_space_prefix)
+        else:
+            backend = byte_level_bpe(pieces.ids(), fields.merges, SPLITTINGS[fields.pre])
+            pieces.add_whole_tokens(backend)
+        tokenizer = Tokenizer(backend, TokenizerConfig(settings | framing, path), framed=False)
     ends = [fields.eot_token_id, fields.eom_token_id, *map(tokenizer.special_ids.get, TURN_ENDS)]
     return tokenizer, [token for token in ends if token is not None]
