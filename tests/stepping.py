@@ -1,5 +1,7 @@
 """Drives an engine step by step."""
 
+from collections import Counter
+
 from treadle.events import Finished, Generated
 
 
@@ -27,6 +29,15 @@ def run(engine, requests):
     assert streamed == {job: result.text for job, result in results.items()}
     assert_no_page_is_held(engine)
     return [results[job] for job in sorted(results)]
+
+
+def audit_pages(pool, sequences):
+    """Each page is exactly one of free, cached and held, and knows how many hold it."""
+    held = Counter(page for sequence in sequences for page in sequence.pages)
+    assert sorted([*pool.free, *pool.cached, *held]) == list(range(pool.size))
+    assert pool.holders == [held[page] for page in range(pool.size)]
+    assert all(page in pool.index for page in pool.cached)
+    assert not any(page in pool.index for page in pool.free)
 
 
 def assert_no_page_is_held(engine):

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from stepping import audit_pages
 from treadle.scheduling.pages import PagePool, Sequence
 from treadle.scheduling.queue import Group
 from treadle.scheduling.scheduler import MOST_OVERTAKES, Scheduler
@@ -92,12 +93,7 @@ class Simulation:
     def audit(self):
         pool, size = self.pool, self.pool.page_tokens
         sequences = [sequence for group in self.live.values() for sequence in group.sequences]
-        held = Counter(page for sequence in sequences for page in sequence.pages)
-        assert sorted([*pool.free, *pool.cached, *held]) == list(range(pool.size))
-        assert pool.holders == [held[page] for page in range(pool.size)]
-        assert all(page in pool.index for page in pool.cached) and not any(
-            page in pool.index for page in pool.free
-        )
+        audit_pages(pool, sequences)
         for sequence in sequences:
             for position in range(sequence.computed):
                 slot = self.memory[sequence.pages[position // size]][position % size]
