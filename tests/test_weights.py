@@ -8,6 +8,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import oracle
+from formats.checks import packed_weights
+from tiny_models import make_tiny_llama
 from treadle import Engine, _cpu
 from treadle.backends import weights as weights_module
 from treadle.backends.batch import Span
@@ -124,3 +126,10 @@ def test_a_few_loud_neurons_do_not_drown_the_others(model_copy, weights):
             tensor[:, 1] = 0
     save_file(tensors, model_copy / "model.safetensors")
     assert error() < 1.5 * even
+
+
+def test_a_tied_embedding_is_read_from_the_head_at_4_bits(tmp_path):
+    model, ids = make_tiny_llama(tmp_path, tie_word_embeddings=True, hidden_size=96), list(range(3, 83))
+    packed = packed_weights(model, "q4")
+    assert list(packed.tables.values()) == list(packed.placed.values())[-1:]
+    assert oracle.divergence(oracle.logits(model, ids), Engine(model, weights="q4").logits(ids)).mean() < 0.3

@@ -106,7 +106,7 @@ class PackedWeights:
         for op, form in choose_formats(program, tensors, weights).items():
             inputs, outputs = program.buffers[op.source], program.buffers[op.target]
             self._place(op, form, 2 * round_up(outputs, PANEL_COLUMNS // 2) if op.gated else outputs, inputs)
-        # Quantised embeddings stay packed, and one that is also a head of 8 bits or fewer is held once.
+        # Quantised embeddings stay packed, and one that is also the head is held once.
         self.tables: dict[Embed, Placed] = {}
         for embed in program.ops:
             if isinstance(embed, Embed) and not (embed.by_position or embed.accumulate):
@@ -125,9 +125,11 @@ class PackedWeights:
     def _place_table(self, embed: Embed) -> None:
         layout, (rows, width) = self._tensors.layout(embed.table), self._tensors.shapes[embed.table]
         form = layout and Format.carrying(layout, width)
-        heads = [each for op, each in self.placed.items() if op.weights == (embed.table,)]
-        if heads and heads[0].format.bits < 16 and heads[0].format.permutation is None:
-            self.tables[embed] = heads[0]
+        head = next((each for op, each in self.placed.items() if op.weights == (embed.table,)), None)
+        # Beside `q8` layers, rounding the embedding too would be a fair part of the error.
+        may_round = self._weights == "q4" or self._tensors.is_quantised
+        if head and may_round and head.format.bits < 16 and head.format.permutation is None:
+            self.tables[embed] = head
         elif form and form.permutation is None:
             as_product = Linear(source=embed.target, target=embed.target, weights=(embed.table,))
             self.tables[embed] = self._place(as_product, form, rows, width)
