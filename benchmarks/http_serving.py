@@ -68,7 +68,7 @@ async def closed_loop(port: int, calls: list[dict[str, Any]], at_once: int, eage
 
     async def client() -> None:
         for call in left:
-            assert await stream(port, call, eager=eager) == call["max_tokens"]
+            assert await stream(port, call, eager=eager) == call["max_new_tokens"] * call.get("n", 1)
 
     began = time.perf_counter()
     await asyncio.gather(*(client() for _ in range(at_once)))
@@ -77,7 +77,7 @@ async def closed_loop(port: int, calls: list[dict[str, Any]], at_once: int, eage
 
 def chat_calls(count: int, new_tokens: int) -> list[dict[str, Any]]:
     records = [json.loads(line) for line in CHAT.read_text().splitlines()]
-    shared = {"max_tokens": new_tokens, "ignore_eos": True, "temperature": 0}
+    shared = {"max_new_tokens": new_tokens, "ignore_eos": True, "temperature": 0}
     return [
         {"messages": record.get("messages") or [{"role": "user", "content": record["prompt"]}]} | shared
         for record in (records[index % len(records)] for index in range(count))
