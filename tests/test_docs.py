@@ -25,6 +25,7 @@ from treadle.checkpoint import Checkpoint
 from treadle.models import design
 from treadle.models.rope import rotation_of
 from treadle.options import DEFAULT_MODEL
+from treadle.request import FIELDS
 from treadle_tui.cli import app
 from tui.pseudo_terminal import PseudoTerminal
 
@@ -201,7 +202,7 @@ def test_links_lead_somewhere(page):
 def test_every_flag_is_documented():
     manual = "".join(PAGES.values())
     named = set(re.findall(r"--[\w-]+", manual))
-    named |= {f"--{name.replace('_', '-')}" for name in re.findall(r"`(\w+)`", manual)}  # request fields
+    named |= {f"--{name.replace('_', '-')}" for name in FIELDS if f"`{name}`" in manual}
     flags = {
         flag
         for command in typer.main.get_command(app).commands.values()
