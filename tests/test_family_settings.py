@@ -142,6 +142,7 @@ def write_config(folder, family, **changes):
         ("gemma2", {"hidden_activation": "mish"}),
         ("gpt2", {"add_cross_attention": True}),
         ("gpt2", {"activation_function": "mish"}),
+        ("gpt2", {"hidden_size": 1}),
         ("gptj", {"rotary_dim": 64}),
         ("mixtral", {"num_experts_per_tok": 5}),
         ("mixtral", {"hidden_act": "gelu"}),

@@ -30,8 +30,6 @@ def _config_problem(checkpoint: Checkpoint, design: Design) -> str | None:
         return f"{key} {config.activation!r} is not supported"
     if heads % config.kv_heads:
         return f"num_attention_heads {heads} is no multiple of num_key_value_heads {config.kv_heads}"
-    if not config.head_width:
-        return f"hidden_size {config.hidden_size} is too small for {heads} heads"
     if design.windows and len(design.windows) != layers:
         return f"layer_types has {len(design.windows)} entries for {layers} layers"
     if not design.windows and 0 < (config.sliding_window or 0) < checkpoint.context_tokens:

@@ -148,7 +148,11 @@ C = TypeVar("C", bound=Config)
 def read(checkpoint: Checkpoint, kind: type[C], **fixed: object) -> C:
     """The keywords are further settings of which only one value is implemented."""
     require(checkpoint, checkpoint.config, **FIXED_SETTINGS | fixed)
-    return checked(checkpoint.config, kind, f"{checkpoint.name}: config.json")
+    config = checked(checkpoint.config, kind, f"{checkpoint.name}: config.json")
+    if not config.head_width:
+        width, heads = config.hidden_size, config.num_attention_heads
+        raise CheckpointError(f"{checkpoint.name}: hidden_size {width} is too small for {heads} heads")
+    return config
 
 
 def require(checkpoint: Checkpoint, settings: dict[str, object], **fixed: object) -> None:

@@ -49,8 +49,9 @@ def read_layer(layer: Layer, *, true_outputs: int | None) -> Stored:
             values = unpacked(packed[first_rows[index] : first_rows[index + 1]].T, bits)
             codes[:, starts[index] : starts[index + 1]] = values + (layout.middle - (1 << (bits - 1)))
         # The quantiser chose its codes against scales that were rounded to float16 twice, like these.
-        steps = peaks.read() / np.float16(256)
-        scales = (unpacked(scale_codes.read(), 4)[:, :outputs].astype(np.float16) + 1) ** 2 * steps[:, None]
+        levels = (unpacked(scale_codes.read(), 4)[:, :outputs].astype(np.float16) + 1) ** 2
+        with np.errstate(all="ignore"):  # scales that are not finite are reported when they are packed
+            scales = levels * (peaks.read() / np.float16(256))[:, None]
         owners = np.searchsorted(starts, np.arange(0, inputs, layout.group), side="right") - 1
         return Codes(layout, codes, scales[owners].T.astype(np.float32))
 
