@@ -9,6 +9,9 @@ import pytest
 from stepping import run
 from tiny_models import edit_json, write_sentencepiece_tokenizer
 from treadle import Engine, Request
+from treadle.checkpoint import Checkpoint
+from treadle.decoding.grammar import Compiler, Grammar
+from treadle.decoding.vocabulary import Vocabulary, allows
 
 PERSON = {
     "type": "object",
@@ -162,3 +165,13 @@ def test_a_grammar_with_no_token_left_is_an_error_of_that_job(tiny):
 def test_what_cannot_be_honoured_is_refused_at_submission(tiny, fields, message):
     [result] = run(tiny, [ask(**fields)])
     assert re.search(message, result.error) and result.prompt_tokens == 0
+
+
+def test_a_draft_may_run_past_a_forced_prefix(smol):
+    checkpoint = Checkpoint.open(smol)
+    vocabulary = Vocabulary(checkpoint)
+    assert vocabulary.size % 32 == 0  # where llguidance's masks have a word to spare
+    start = Compiler(vocabulary).compile(ask(forced_prefix=["Hello", "Hi there"]))
+    draft = checkpoint.tokenizer.encode("Hi there you", False)
+    masks = Grammar(start, vocabulary, frozenset(), prefix=True).masks(draft)
+    assert [allows(mask, draft[2]) for mask in masks] == [False, False, True, True]

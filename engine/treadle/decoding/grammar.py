@@ -180,7 +180,8 @@ class Grammar:
 
     def _mask(self) -> Masks:
         if self._next is None:
-            self._next = mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[None]
+            words = self._vocabulary.mask_words  # llguidance may give one more
+            self._next = mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32, words)[None]
             if self._other_stops:  # they may end the answer exactly where EOS may
                 self._next = mask = mask.copy()
                 set_allowed(mask[0], self._other_stops, allows(mask[0], self._eos))

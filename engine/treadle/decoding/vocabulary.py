@@ -45,8 +45,12 @@ class Vocabulary:
                 f"constraints and `token_healing` cannot use this tokenizer: {error}"
             ) from None
 
+    @cached_property
+    def mask_words(self) -> int:
+        return -(-self.for_grammars.vocab_size // 32)
+
     def open_masks(self, rows: int) -> Masks:
-        return np.full((rows, -(-self.for_grammars.vocab_size // 32)), -1, np.int32)
+        return np.full((rows, self.mask_words), -1, np.int32)
 
     def can_heal(self, token: int) -> bool:
         """A special token, or a part of a character, is the start of no other token."""
