@@ -32,6 +32,14 @@ def test_a_negative_prompt_is_cut_like_the_prompt(short):
     assert run(short, [request])[0].finish_reason == "length"
 
 
+@pytest.mark.parametrize("fields", [{"negative_prompt": "word " * 900}, {"num_beams": 3}])
+def test_as_many_as_fit_leaves_pages_for_every_sequence(tiny_model, fields):
+    request = Request(prompt="word " * 900, raw=True, truncate_prompt_tokens=-1, max_new_tokens=9, **fields)
+    with Engine(tiny_model, threads=1, cache_tokens=512) as engine:
+        [result] = run(engine, [replace(request, min_new_tokens=9)])
+    assert result.new_tokens == 9 and result.prompt_tokens > 200
+
+
 def test_a_huge_prompt_keeps_its_bos_and_its_end(short):
     text = "".join(f"word {number} " for number in range(9000))
     [result] = run(short, [Request(prompt=text, raw=True, add_bos=True, truncate_prompt_tokens=-1)])

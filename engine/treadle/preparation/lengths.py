@@ -9,7 +9,7 @@ from treadle.request import Request
 
 class Limits:
     def __init__(self, context_tokens: int, cache_tokens: int | None):
-        self._cache_tokens = cache_tokens
+        self._cache_tokens, self._pages = cache_tokens, -(-(cache_tokens or 0) // PAGE_TOKENS)
         self.capacity, self._limited_by = context_tokens, "the model's context"
         if cache_tokens is not None and cache_tokens < context_tokens:
             self.capacity, self._limited_by = cache_tokens, "the cache"
@@ -27,8 +27,8 @@ class Limits:
         fields: dict[str, Any] = {}
         keep = int(request.endless or has_bos) if request.keep is None else request.keep
         if most := request.truncate_prompt_tokens:
-            if most < 0:  # an answer that asks for everything gets half
-                most = window - 1 if request.endless else max(window - request.max_new_tokens, window // 2)
+            if most < 0:
+                most = window - 1 if request.endless else self._longest_prompt(request, window)
             if keep >= most:
                 raise RequestError(f"`keep` ({keep}) leaves no room in a prompt of {most} tokens")
             for ids in (token_ids, negative_ids):
@@ -49,9 +49,8 @@ class Limits:
             _check_forced(request, min(request.max_new_tokens, window - longest - 1))
             return fields | {"context_window": window, "keep": keep, "discard": discard}
         room = min(request.max_new_tokens, window - longest)
-        if request.width > 1 and self._cache_tokens is not None:
-            pages = -(-self._cache_tokens // PAGE_TOKENS)
-            room = min(room, _room_in(pages, request, len(token_ids), len(negative_ids)))
+        if request.width > 1 and self._pages:
+            room = min(room, _room_in(self._pages, request, len(token_ids), len(negative_ids)))
             if room < 1:
                 raise RequestError(
                     f"{request.width} sequences from a prompt of {len(token_ids)} tokens do not fit in "
@@ -59,6 +58,16 @@ class Limits:
                 )
         _check_forced(request, room)
         return fields | {"max_new_tokens": room, "min_new_tokens": min(request.min_new_tokens, room)}
+
+    def _longest_prompt(self, request: Request, window: int) -> int:
+        """An answer that asks for everything gets half."""
+        most = max(window - request.max_new_tokens, window // 2)
+        if request.width > 1 and self._pages:
+            while most > PAGE_TOKENS and _room_in(self._pages, request, most, most) < min(
+                request.max_new_tokens, most
+            ):
+                most -= PAGE_TOKENS
+        return most
 
 
 def _check_forced(request: Request, room: int) -> None:
