@@ -5,6 +5,7 @@ from array import array
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import oracle
@@ -14,6 +15,7 @@ from treadle import Engine, _cpu
 from treadle.backends import weights as weights_module
 from treadle.backends.batch import Span
 from treadle.backends.packing import Format, Quantised, pack
+from treadle.errors import CheckpointError
 
 ROWS, OUTPUTS, INPUTS = 13, 96, 256
 
@@ -133,3 +135,24 @@ def test_a_tied_embedding_is_read_from_the_head_at_4_bits(tmp_path):
     packed = packed_weights(model, "q4")
     assert list(packed.tables.values()) == list(packed.placed.values())[-1:]
     assert oracle.divergence(oracle.logits(model, ids), Engine(model, weights="q4").logits(ids)).mean() < 0.3
+
+
+def test_tensors_of_one_product_may_differ_in_type(model_copy):
+    tensors = load_file(model_copy / "model.safetensors")
+    kinds = {"q_proj": torch.float16, "k_proj": torch.bfloat16, "gate": torch.float16, "up": torch.bfloat16}
+    for name in tensors:
+        tensors[name] = tensors[name].to(next((kinds[part] for part in kinds if part in name), torch.float32))
+    save_file(tensors, model_copy / "model.safetensors", {"format": "pt"})
+    found = Engine(model_copy).logits([5, 6, 7])
+    assert oracle.divergence(oracle.logits(model_copy, [5, 6, 7]), found).mean() < 1e-4
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("weights", ["stored", "q8", "q4"])
+@pytest.mark.parametrize(("name", "value"), [("up", "nan"), ("down", "inf"), ("up", 3e38), ("down", 3e38)])
+def test_weights_out_of_range_give_one_error_and_no_warning(model_copy, weights, name, value):
+    tensors = load_file(model_copy / "model.safetensors")
+    tensors[f"model.layers.0.mlp.{name}_proj.weight"][3, 4] = float(value)
+    save_file(tensors, model_copy / "model.safetensors")
+    with pytest.raises(CheckpointError, match=f"{name}_proj.weight has values that are not finite"):
+        Engine(model_copy, weights=weights)

@@ -40,10 +40,9 @@ def expected_sizes(gated: Linear, tensors: Tensors) -> Floats:
 
 def weight_factors(sizes: Floats, weights: NDArray[Any]) -> Floats:
     """What each column is multiplied by, and its input divided by."""
-    with np.errstate(invalid="ignore"):  # whoever packs them reports what is not finite
-        columns = np.sqrt(sum(part.sum(axis=0) for part in _squares(weights)))
-        factors = np.sqrt((sizes + TINY) / (columns + TINY))
-        relative: Floats = factors / np.median(factors)
+    columns = np.sqrt(sum(part.sum(axis=0) for part in _squares(weights)))
+    factors = np.sqrt((sizes + TINY) / (columns + TINY))
+    relative: Floats = factors / np.median(factors)
     return relative.clip(1 / FURTHEST, FURTHEST)
 
 

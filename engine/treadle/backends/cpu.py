@@ -46,6 +46,7 @@ def cache_shape(attention: Attention, kv: CacheFormat) -> _cpu.CacheShape:
 class CpuBackend:
     name = "cpu"
 
+    @np.errstate(all="ignore")  # weights that are not finite get an error of their own
     def __init__(
         self,
         program: Program,

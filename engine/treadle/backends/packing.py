@@ -138,6 +138,8 @@ def pack(weights: Quantised, panels: NDArray[np.uint8]) -> None:
 
 def in_panel_order(parts: list[NDArray[Any]], *, gated: bool) -> NDArray[Any]:
     """Stacks outputs. A gated panel holds half a panel of gates, then the values that they gate."""
+    if len({part.dtype for part in parts}) > 1:  # numpy has no common type for float16 and bfloat16
+        parts = [part.astype(np.float32) for part in parts]
     if not gated:
         return np.concatenate(parts) if len(parts) > 1 else parts[0]
     half = PANEL_COLUMNS // 2
