@@ -106,8 +106,11 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        with _failing("decode the tokens"):
+        try:
             text: str = self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+        except BaseException:  # entering this first would take three times as long as the call
+            with _failing("decode the tokens"):
+                raise
         return text
 
     def serialised(self) -> str:
