@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -127,3 +128,13 @@ def test_a_dry_run_needs_no_weights(treadle, tiny_model, tmp_path):
 def test_with_no_file_the_bundled_set_runs(treadle, smol):
     done = treadle("--dry-run", model=smol)
     assert done.returncode == 0 and len(json_lines(done.stdout)) == 48
+
+
+def test_a_file_needs_no_command(treadle, tmp_path):
+    (tmp_path / "questions.txt").write_text("Why?\nHow?\n")
+    assert [line["id"] for line in json_lines(treadle("questions.txt", "--dry-run").stdout)] == ["1", "2"]
+
+
+def test_the_version_is_that_of_the_package():
+    output = subprocess.check_output([sys.executable, "-m", "treadle_tui", "--version"], text=True)
+    assert output == f"treadle {version('treadle')}\n"

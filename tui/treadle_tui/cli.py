@@ -3,6 +3,7 @@
 import io
 import sys
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,7 +28,7 @@ from treadle_tui.watching import Mode, Watching
 
 app = typer.Typer(
     help="Run many generation jobs at once on a local language model, and watch each one live.\n\n"
-    "With no command, Treadle does [bold]run[/] on its bundled stress set, and takes the same flags.",
+    "With no command, Treadle does [bold]run[/] on the files named, or on its bundled stress set.",
     add_completion=False,
     pretty_exceptions_enable=False,  # they can print local variables, and so prompts
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -35,7 +36,8 @@ app = typer.Typer(
 
 USUAL = Settings(model=DEFAULT_MODEL)
 ModelFlag = Annotated[
-    str | None, typer.Option("--model", "-m", help="A hub name or a folder.", show_default=DEFAULT_MODEL)
+    str | None,
+    typer.Option("--model", "-m", help="A hub name, a folder or a GGUF file.", show_default=DEFAULT_MODEL),
 ]
 UiFlag = Annotated[
     Mode,
@@ -278,11 +280,19 @@ def doctor() -> None:
     raise typer.Exit(doctor.run())
 
 
+def _begins_a_run(word: str) -> bool:
+    """A flag or a file's name. No command has a dot or a slash."""
+    return word not in {"-h", "--help"} and (word.startswith("-") or "." in word or "/" in word)
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a model writes any script, whatever the locale
     arguments = run_flags.with_limits_joined(sys.argv[1:])
-    if not arguments or (arguments[0].startswith("-") and arguments[0] not in {"-h", "--help"}):
+    if arguments == ["--version"]:
+        print("treadle", version("treadle"))
+        return
+    if not arguments or _begins_a_run(arguments[0]):
         arguments.insert(0, "run")
     try:
         app(arguments, prog_name="treadle")

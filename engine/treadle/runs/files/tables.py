@@ -139,7 +139,9 @@ def parquet_rows(data: bytes, name: str, max_bytes: int) -> Iterator[Row]:
         import pyarrow  # type: ignore[import-untyped]
         from pyarrow import parquet
     except ImportError:
-        raise PromptFileError(f"{name}: Parquet needs pyarrow: pip install pyarrow") from None
+        raise PromptFileError(
+            f"{name}: Parquet needs pyarrow: pip install '.[parquet]' in Treadle's clone"
+        ) from None
     numbers, size = itertools.count(1), 0
     try:
         for batch in parquet.ParquetFile(pyarrow.BufferReader(data)).iter_batches(PARQUET_BATCH_ROWS):
