@@ -28,7 +28,7 @@ from treadle.backends.program import (
 )
 from treadle.backends.weights import PackedWeights
 from treadle.checkpoint import Tensors
-from treadle.checkpoint.adapter import Adapter, LowRank
+from treadle.checkpoint.adapter import Adapter
 from treadle.errors import CheckpointError
 from treadle.events import OnLoading
 from treadle.options import CacheFormat, WeightFormat
@@ -163,25 +163,13 @@ class CpuBackend:
         bound = self.runner.new_adapter()
         for index, (op, norm_weight) in self._linears.items():
             if not adapter.updates.keys().isdisjoint(op.weights):
-                term = _stacked(op, adapter, self._shapes)
-                down = term.down if norm_weight is None else term.down * norm_weight
-                self.runner.adapt(bound, index, down, term.up)
+                down, ups = adapter.joined(op.weights, self._shapes)
+                up = pad_outputs(in_panel_order(ups, gated=op.gated), _cpu.PANEL_COLUMNS)
+                self.runner.adapt(bound, index, down if norm_weight is None else down * norm_weight, up)
         return bound
 
     def gpus(self) -> tuple[()]:
         return ()
-
-
-def _stacked(op: Linear, adapter: Adapter, shapes: dict[str, tuple[int, ...]]) -> LowRank:
-    """One term for all of an op's weights, in panel order. Each weight has ranks of its own."""
-    updates = adapter.updates
-    down = np.concatenate([updates[name].down for name in op.weights if name in updates])
-    ups, first = [np.zeros((shapes[name][0], len(down)), np.float32) for name in op.weights], 0
-    for name, up in zip(op.weights, ups, strict=True):
-        if name in updates:
-            end = first + len(updates[name].down)
-            up[:, first:end], first = updates[name].up, end
-    return LowRank(down, pad_outputs(in_panel_order(ups, gated=op.gated), _cpu.PANEL_COLUMNS))
 
 
 def _bias(op: Linear, tensors: Tensors) -> Floats:

@@ -138,13 +138,16 @@ def pack(weights: Quantised, panels: NDArray[np.uint8]) -> None:
 
 def in_panel_order(parts: list[NDArray[Any]], *, gated: bool) -> NDArray[Any]:
     """Stacks outputs. A gated panel holds half a panel of gates, then the values that they gate."""
-    if len({part.dtype for part in parts}) > 1:  # numpy has no common type for float16 and bfloat16
-        parts = [part.astype(np.float32) for part in parts]
     if not gated:
-        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+        return end_to_end(parts)
     half = PANEL_COLUMNS // 2
     halves = [pad_outputs(part, half).reshape(-1, half, *part.shape[1:]) for part in parts]
-    return np.concatenate(halves, axis=1).reshape(-1, *parts[0].shape[1:])
+    return end_to_end(halves, axis=1).reshape(-1, *parts[0].shape[1:])
+
+
+def end_to_end(parts: list[NDArray[Any]], axis: int = 0) -> NDArray[Any]:
+    mixed = len({part.dtype for part in parts}) > 1  # numpy has no common type for float16 and bfloat16
+    return np.concatenate(parts, axis, dtype=np.float32 if mixed else None) if len(parts) > 1 else parts[0]
 
 
 def pad_outputs(part: NDArray[Any], multiple: int) -> NDArray[Any]:

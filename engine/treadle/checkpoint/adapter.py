@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -60,6 +60,18 @@ class LowRank(Struct, frozen=True):
 class Adapter(Struct, frozen=True):
     key: str  # a hash of the content and the scale
     updates: dict[str, LowRank]  # by the name of the checkpoint's tensor, as in `Linear.weights`
+
+    def joined(
+        self, names: Sequence[str], shapes: Mapping[str, tuple[int, ...]]
+    ) -> tuple[NDArray[np.float32], list[NDArray[np.float32]]]:
+        """One `down` for the weights of a product, and an `up` for each, which has ranks of its own."""
+        down = np.concatenate([self.updates[name].down for name in names if name in self.updates])
+        ups, first = [np.zeros((shapes[name][0], len(down)), np.float32) for name in names], 0
+        for name, up in zip(names, ups, strict=True):
+            if update := self.updates.get(name):
+                end = first + len(update.down)
+                up[:, first:end], first = update.up, end
+        return down, ups
 
     @classmethod
     def open(cls, folder: str | Path, tensors: Tensors, scale: float = 1.0) -> Self:

@@ -1,6 +1,5 @@
 """A LoRA adapter as the kernels take it: on each GPU, a table with an entry for every op."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,13 +41,7 @@ class BoundAdapter:
 
 def _joined(adapter: Adapter, op: Linear, tensors: Tensors) -> tuple[Tensor, Tensor]:
     """One update for all of a product's weights: [rank, inputs], and [rank, outputs]."""
-    down = np.concatenate([adapter.updates[name].down for name in op.weights if name in adapter.updates])
+    down, ups = adapter.joined(op.weights, tensors.shapes)
     if len(down) > MAX_RANK:
         raise CheckpointError(f"the ranks for {' and '.join(op.weights)} add up to more than {MAX_RANK}")
-    ups, first = [], 0
-    for name in op.weights:
-        ups.append(np.zeros((tensors.shapes[name][0], len(down)), np.float32))
-        if update := adapter.updates.get(name):
-            ups[-1][:, first : first + len(update.down)] = update.up
-            first += len(update.down)
     return torch.from_numpy(down), torch.from_numpy(stacked(ups, gated=op.gated)).T

@@ -13,7 +13,7 @@ from torch.nn import functional
 from treadle import _cpu
 from treadle._cuda import CHUNK, PANEL
 from treadle.backends.cuda.card import Card
-from treadle.backends.packing import Format, Quantised, quantise, round_up
+from treadle.backends.packing import Format, Quantised, end_to_end, quantise, round_up
 from treadle.backends.program import Linear, Program
 from treadle.backends.weights import carried_parts, choose_formats, not_finite
 from treadle.checkpoint import Tensors
@@ -59,8 +59,8 @@ def _runs(form: Format) -> bool:
 def stacked(parts: list[NDArray[Any]], *, gated: bool) -> NDArray[Any]:
     """Joins a product's outputs. Each gate is followed by the value that it gates."""
     if gated:
-        return np.stack(parts, axis=1).reshape(-1, *parts[0].shape[1:])
-    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+        return end_to_end([part[:, None] for part in parts], axis=1).reshape(-1, *parts[0].shape[1:])
+    return end_to_end(parts)
 
 
 def as_tensor(array: NDArray[Any]) -> Tensor:
