@@ -5,6 +5,7 @@ Run it as `PYTHONPATH=tests python -m benchmarks.interfaces [--prompts FILE]`.
 
 import argparse
 import asyncio
+import gc
 import json
 import tempfile
 import time
@@ -36,6 +37,7 @@ FEATURES: dict[str, dict[str, Any]] = {
 
 
 def in_python(jobs: Jobs, _: Path) -> float:
+    gc.collect()  # or the last engine's tables for grammars would serve this one
     with Engine(DEFAULT_MODEL, weights=WEIGHTS) as engine:
         began = time.perf_counter()
         results = engine.generate([Request.from_fields(job) for job in jobs])

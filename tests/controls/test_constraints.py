@@ -175,3 +175,8 @@ def test_a_draft_may_run_past_a_forced_prefix(smol):
     draft = checkpoint.tokenizer.encode("Hi there you", False)
     masks = Grammar(start, vocabulary, frozenset(), prefix=True).masks(draft)
     assert [allows(mask, draft[2]) for mask in masks] == [False, False, True, True]
+
+
+def test_equal_vocabularies_share_their_tables(smol, tiny_model):
+    first, second, other = (Vocabulary(Checkpoint.open(str(model))) for model in (smol, smol, tiny_model))
+    assert first.for_grammars is second.for_grammars is not other.for_grammars

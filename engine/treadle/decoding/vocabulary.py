@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from treadle.checkpoint import Checkpoint
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 Masks = NDArray[np.int32]  # [rows, words], as in `Steering`
 # Where a constraint allows all tokens of one of these shapes, they need not be tried one by one.
 WORD_SLICES = ("[a-z]+", " [a-z]+", "[a-z ]+", "[a-zA-Z ]+")
+# A server and its engine each have a vocabulary, and the first to need the tables builds them for both.
+_IN_USE: WeakValueDictionary[tuple[int, ...], "_Tables"] = WeakValueDictionary()
 
 
 class Vocabulary:
@@ -28,22 +32,16 @@ class Vocabulary:
         self.size = checkpoint.real_tokens
         self.pieces = Pieces(checkpoint.tokenizer)
 
-    @cached_property
+    @property
     def for_grammars(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer, TokenizerWrapper  # few runs need it
+        return self._tables.tokenizer
 
+    @cached_property
+    def _tables(self) -> "_Tables":
+        serialised = self._tokenizer.serialised()
         eos_ids = sorted(token for token in self.eos_ids if token < self.size)
-        slices = [*LLTokenizer.general_slices(), *WORD_SLICES]
-        try:
-            with panics_as_errors():
-                own = LLTokenizer(self._tokenizer.serialised(), eos_token=eos_ids or None, slices=[])
-                if own.vocab_size < self.size:  # it counts the tokens, and masks would be too short
-                    raise ValueError("some ids have no token")
-                return LLTokenizer(TokenizerWrapper(_Literal(own)), eos_token=eos_ids or None, slices=slices)
-        except ValueError as error:
-            raise RequestError(
-                f"constraints and `token_healing` cannot use this tokenizer: {error}"
-            ) from None
+        key = xxhash.xxh3_128_intdigest(serialised.encode()), self.size, *eos_ids
+        return _IN_USE.get(key) or _IN_USE.setdefault(key, _Tables(serialised, self.size, eos_ids))
 
     @cached_property
     def mask_words(self) -> int:
@@ -66,6 +64,25 @@ class Vocabulary:
     def _spellings(self) -> list[tuple[bytes, int]]:
         tokens = set(range(self.size)).difference(self._tokenizer.special_ids.values())
         return sorted((self.for_grammars.decode_bytes([token]), token) for token in tokens)
+
+
+class _Tables:
+    """llguidance's view of a tokenizer, which is slow to build."""
+
+    def __init__(self, serialised: str, size: int, eos_ids: list[int]):
+        from llguidance import LLTokenizer, TokenizerWrapper  # few runs need it
+
+        slices, ends = [*LLTokenizer.general_slices(), *WORD_SLICES], eos_ids or None
+        try:
+            with panics_as_errors():
+                own = LLTokenizer(serialised, eos_token=ends, slices=[])
+                if own.vocab_size < size:  # it counts the tokens, and masks would be too short
+                    raise ValueError("some ids have no token")
+                self.tokenizer = LLTokenizer(TokenizerWrapper(_Literal(own)), eos_token=ends, slices=slices)
+        except ValueError as error:
+            raise RequestError(
+                f"constraints and `token_healing` cannot use this tokenizer: {error}"
+            ) from None
 
 
 class _Literal:
