@@ -177,6 +177,8 @@ def test_a_draft_may_run_past_a_forced_prefix(smol):
     assert [allows(mask, draft[2]) for mask in masks] == [False, False, True, True]
 
 
-def test_equal_vocabularies_share_their_tables(smol, tiny_model):
-    first, second, other = (Vocabulary(Checkpoint.open(str(model))) for model in (smol, smol, tiny_model))
+def test_equal_vocabularies_share_their_tables(tiny_model, model_copy):
+    write_sentencepiece_tokenizer(model_copy)
+    models = tiny_model, tiny_model, model_copy
+    first, second, other = (Vocabulary(Checkpoint.open(str(model))) for model in models)
     assert first.for_grammars is second.for_grammars is not other.for_grammars
