@@ -141,6 +141,11 @@ def listed(value: str | Sequence[Item]) -> Sequence[str | Item]:
     return (value,) if isinstance(value, str) else value
 
 
+def is_chat(request: Request) -> bool:
+    """Otherwise it is raw text or tokens, which no template wraps."""
+    return request.token_ids is None and not (request.raw and request.prompt is not None)
+
+
 def with_system(messages: Sequence[Mapping[str, Any]], system: str | None) -> list[Mapping[str, Any]]:
     if system is None or any(message.get("role") == "system" for message in messages):
         return list(messages)

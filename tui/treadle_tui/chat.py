@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from treadle.combinations import clashes
 from treadle.errors import OptionError, RequestError
-from treadle.request import PROMPT_FIELDS, Request
-from treadle.runs.conversation import follow_up, is_chat, messages_of, turn
+from treadle.request import PROMPT_FIELDS, Request, is_chat
+from treadle.runs.conversation import follow_up, messages_of, turn
 from treadle.runs.files.prompts import Reading, read_prompt_file
 from treadle.runs.output import OutputFile
 from treadle.runs.records import parse_json

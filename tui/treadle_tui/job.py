@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from treadle.errors import RequestError
 from treadle.events import Result
-from treadle.request import Request, Unreadable, with_system
-from treadle.runs.conversation import is_chat, messages_of
+from treadle.request import Request, Unreadable, is_chat, with_system
+from treadle.runs.conversation import messages_of
 from treadle.runs.report import ratio
 from treadle.runs.schedule import Ticket
 

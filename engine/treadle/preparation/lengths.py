@@ -62,11 +62,10 @@ class Limits:
     def _longest_prompt(self, request: Request, window: int) -> int:
         """An answer that asks for everything gets half."""
         most = max(window - request.max_new_tokens, window // 2)
-        if request.width > 1 and self._pages:
-            while most > PAGE_TOKENS and _room_in(self._pages, request, most, most) < min(
-                request.max_new_tokens, most
-            ):
-                most -= PAGE_TOKENS
+        while request.width > 1 and self._pages and most > PAGE_TOKENS:
+            if _room_in(self._pages, request, most, most) >= min(request.max_new_tokens, most):
+                break
+            most -= PAGE_TOKENS
         return most
 
 

@@ -14,7 +14,7 @@ from treadle.errors import RequestError
 from treadle.preparation.lengths import Limits
 from treadle.preparation.prompts import Prompts
 from treadle.preparation.validation import validated
-from treadle.request import Request, derived_seed, listed
+from treadle.request import Request, derived_seed, is_chat, listed
 from treadle.sampling import DEFAULT_SAMPLING, Sampling, check_sampling
 
 DEFAULT_GUIDANCE_SCALE = 1.5
@@ -76,8 +76,7 @@ class Preparer:
 
     def _controls(self, request: Request) -> dict[str, Any]:
         fields: dict[str, Any] = {"stop": self._stops(request), "sampling": self._sampling(request)}
-        is_chat = request.messages or not (request.raw or request.token_ids)
-        if is_chat and (template := self._tokenizer.template):
+        if is_chat(request) and (template := self._tokenizer.template):
             fields["chat_template_kwargs"] = template.pinned(request.chat_template_kwargs) or None
         if request.negative_prompt is not None and request.guidance_scale is None:
             fields["guidance_scale"] = DEFAULT_GUIDANCE_SCALE

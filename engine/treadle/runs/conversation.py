@@ -6,11 +6,6 @@ from typing import Any
 from treadle.request import Request
 
 
-def is_chat(request: Request) -> bool:
-    """Otherwise it is raw text or tokens, which no template wraps."""
-    return request.token_ids is None and not (request.raw and request.prompt is not None)
-
-
 def messages_of(request: Request) -> list[Mapping[str, Any]]:
     return list(request.messages or [turn("user", request.prompt or "")])
 

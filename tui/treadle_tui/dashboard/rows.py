@@ -31,14 +31,13 @@ class Columns:
 
     @classmethod
     def fitting(cls, width: int, board: Board) -> Self:
+        id_cells = board.longest_id and max(board.longest_id, len("id"))
         return cls(
             total=width,
             number=len(str(board.total)),
             choice=len(str(board.most_samples - 1)) + 2 if board.most_samples > 1 else 0,
             replica=max(len("rep"), len(str(board.most_replicas))) + 1 if board.most_replicas else 0,
-            id=min(board.longest_id and max(board.longest_id, len("id")), 18 if width >= 140 else 10)
-            if width >= 96
-            else 0,
+            id=min(id_cells, 18 if width >= 140 else 10) if width >= 96 else 0,
             prompt=width // 6 if width >= 160 else 0,
             bar=16 if width >= 160 else 10 if width >= 110 else 7,
             prompt_digits=max(4, len(str(board.longest_prompt))),

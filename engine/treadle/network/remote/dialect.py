@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from treadle.errors import RequestError
 from treadle.events import Provenance
-from treadle.request import SAMPLING_FIELDS, Request, derived_seed, job_id, listed, with_system
-from treadle.runs.conversation import is_chat, messages_of
+from treadle.request import SAMPLING_FIELDS, Request, derived_seed, is_chat, job_id, listed, with_system
+from treadle.runs.conversation import messages_of
 
 _RENAMED = {"min_new_tokens": "min_tokens"}
 _RENAMED_FOR_LLAMA_CPP = {"repetition_penalty": "repeat_penalty"}
