@@ -8,7 +8,8 @@ from transformers import AutoModelForCausalLM
 
 
 def load(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    # Some versions' default attention leaves out soft caps.
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
 
 
 @torch.no_grad()
