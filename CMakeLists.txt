@@ -20,7 +20,7 @@ endif()
 if(cuda)
     set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}")
     if(NOT CMAKE_CUDA_ARCHITECTURES)
-        set(CMAKE_CUDA_ARCHITECTURES 80-real 90) # later GPUs compile sm_90's code when they first run it
+        set(CMAKE_CUDA_ARCHITECTURES 80-real 90a-real 90-virtual) # later GPUs compile the last when they first run it
     endif()
     set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin")
     include(CheckLanguage)

@@ -16,13 +16,14 @@ import subprocess
 import sys
 import time
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 WORK, WHEELS = ROOT / "build" / "gpu-check", ROOT / ".wheels"
 SITE = WORK / "site"
+INSTALL = ["install", "--no-index", "--no-deps", "--target", str(SITE)]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 
@@ -31,6 +32,7 @@ TOTAL_S = 470
 # Too large to carry, or wanted only by the terminal.
 NOT_CARRIED = {"torch", "numpy", "textual", "blessed", "typer", "rich"}
 WHEEL_PYTHONS = {"3.12", f"{sys.version_info.major}.{sys.version_info.minor}"}
+TESTED = {"tests": ["tests/cuda"], "families": ["tests/test_families.py", "-k", "cuda"]}
 SANITIZED = {
     "memcheck": "match_the_reference_and_do_not or own_adapter or candidates or fast_prefill_is_close",
     "racecheck": "(match_the_reference_and_do_not and plain) or candidates",
@@ -40,11 +42,16 @@ LOG_TAIL_CHARACTERS = 3000
 
 
 @contextlib.contextmanager
-def holding_gpu(*, alone: bool) -> Iterator[None]:
-    """Loading, compiling and tests run side by side. A timing waits for them, and then has the GPU alone."""
-    with (WORK / "lock").open("w") as file:
+def holding(resource: str, *, alone: bool) -> Iterator[None]:
+    """A timing has "gpu" alone, so it waits for loading, compiling and tests. Building has "build" alone."""
+    with (WORK / f"{resource}.lock").open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         yield
+
+
+def await_build() -> None:
+    with holding("build", alone=False):
+        importlib.invalidate_caches()
 
 
 def run(name: str, command: list[str], seconds: float, **variables: str) -> tuple[int | None, str]:
@@ -75,33 +82,41 @@ class Check:
         self._rehearsal, self._started, self._seconds = rehearsal, time.monotonic(), seconds
         self._on_gpu = {} if rehearsal else {"TREADLE_TEST_GPU": "1"}
 
-    def build(self) -> bool:
+    def install_wheels(self) -> bool:
         shutil.rmtree(SITE, ignore_errors=True)
-        install = [*PIP, "install", "--no-index", "--no-deps", "--target", str(SITE)]
-        if missing := [name for name in _dependencies() if not _is_installed(name)]:
-            outcome = run("wheels", [*install, "--find-links", str(WHEELS), *missing], self._left())
-            if not self._report(f"wheels of {', '.join(missing)} from {WHEELS} (make gpu-wheels)", *outcome):
-                return False
-        architecture = "90" if self._rehearsal else ";".join(f"{each}-real" for each in _architectures())
+        missing = [name for name in _dependencies() if not _is_installed(name)]
+        return not missing or self._report(
+            f"wheels of {', '.join(missing)} from {WHEELS} (make gpu-wheels)",
+            *run("wheels", [*PIP, *INSTALL, "--find-links", str(WHEELS), *missing], self._left()),
+        )
+
+    def build(self) -> bool:
+        architecture = (
+            "90a-real" if self._rehearsal else ";".join(f"{each}-real" for each in _architectures())
+        )
         options = ["--no-build-isolation", f"--config-settings=build-dir={WORK / 'native'}", str(ROOT)]
         variables = {"TREADLE_CUDA": "ON", "CUDAARCHS": architecture, "CUDAFLAGS": "-lineinfo"}
         return self._report(
-            "build", *run("build", [*install, "--verbose", *options], self._left(), **variables)
+            "build", *run("build", [*PIP, *INSTALL, "--verbose", *options], self._left(), **variables)
         )
 
     def tests(self) -> bool:
-        chosen = ["-k", "follow_the_reference"] if self._rehearsal else []
-        with holding_gpu(alone=False):
-            status, log = run(
-                "tests", [*python(), *PYTEST, "tests/cuda", *chosen], self._left(0.4), **self._on_gpu
-            )
-        return self._report("tests", status, log, log.strip().rpartition("\n")[2])
+        rehearsed = {"tests": ["tests/cuda", "-k", "follow_the_reference"]}
+        return self._side_by_side(self._test, rehearsed if self._rehearsal else TESTED)
 
     def sanitize(self) -> bool:
-        with holding_gpu(alone=False), ThreadPoolExecutor() as pool:
-            return all(list(pool.map(self._sanitize, SANITIZED)))
+        return self._side_by_side(self._sanitize, SANITIZED)
 
-    def _sanitize(self, tool: str) -> bool:
+    def _side_by_side(self, part: Callable[..., bool], parts: Mapping[str, object]) -> bool:
+        await_build()
+        with holding("gpu", alone=False), ThreadPoolExecutor() as pool:
+            return all(list(pool.map(part, parts, parts.values())))
+
+    def _test(self, name: str, chosen: list[str]) -> bool:
+        status, log = run(name, [*python(), *PYTEST, *chosen], self._left(0.4), **self._on_gpu)
+        return self._report(name, status, log, log.strip().rpartition("\n")[2])
+
+    def _sanitize(self, tool: str, chosen: str) -> bool:
         sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
         if not sanitizer or self._rehearsal:
             self._say(f"{tool}: NOT RUN, since there is no {'GPU' if sanitizer else 'compute-sanitizer'}")
@@ -109,7 +124,7 @@ class Check:
         # PyTorch's own kernels are left out, and its allocator would hide the ends of tensors.
         command = [sanitizer, "--tool", tool, "--error-exitcode", "86", "--kernel-name", "kns=treadle"]
         command += ["--report-api-errors", "no", "--launch-timeout", "0"]
-        command += [*python(), *PYTEST, "tests/cuda", "-k", SANITIZED[tool]]
+        command += [*python(), *PYTEST, "tests/cuda", "-k", chosen]
         status, log = run(tool, command, self._left(0.3), PYTORCH_NO_CUDA_MEMORY_CACHING="1", **self._on_gpu)
         if refusal := next((words for words in SANITIZER_REFUSALS if words in log), None):
             self._say(f"{tool}: NOT RUN, since compute-sanitizer says: {refusal}")
@@ -155,7 +170,7 @@ def _architectures() -> list[str]:
         sys.exit(
             f"{printed.stderr}{sys.executable} sees no GPU through PyTorch. To go without: ARGS=--rehearse"
         )
-    return sorted({major + minor for major, minor in found})
+    return sorted({(major + minor).replace("90", "90a") for major, minor in found})
 
 
 def _download_wheels() -> None:
@@ -181,7 +196,8 @@ def main() -> int:
     WORK.mkdir(parents=True, exist_ok=True)
     os.environ["PATH"] += f":{Path(sys.executable).parent}"  # for CMake and Ninja
     check = Check(rehearsal=arguments.rehearse, seconds=arguments.seconds)
-    if ("build" in stages or not (SITE / "treadle").exists()) and not check.build():
+    builds = "build" in stages or not (SITE / "treadle").exists()
+    if builds and not check.install_wheels():
         return 1
     os.environ |= {"PYTHONPATH": str(SITE), "HF_HUB_OFFLINE": "1"}
     if importlib.util.find_spec("treadle"):
@@ -190,7 +206,10 @@ def main() -> int:
             "PYTHONPATH": os.pathsep.join([str(SITE), *sys.path]),
         }
     with ThreadPoolExecutor() as pool:
-        passed = list(pool.map(lambda stage: getattr(check, stage)(), [s for s in stages if s != "build"]))
+        with holding("build", alone=True):  # the peers start meanwhile
+            others = [pool.submit(getattr(check, stage)) for stage in stages if stage != "build"]
+            passed = [not builds or check.build()]
+        passed += [stage.result() for stage in others]
     print(f"{'Passed' if all(passed) else 'FAILED'}. The logs are in {WORK}.")
     return 0 if all(passed) else 1
 

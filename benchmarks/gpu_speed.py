@@ -11,9 +11,9 @@ from benchmarks.gpu_check import LOG_TAIL_CHARACTERS, WORK, python, run
 # may take the given share of the time that is left.
 WAVES = (
     (0.2, ["write:1.7B", "write:7B"]),
-    (0.6, ["compiled:1.7B", "compiled:7B"]),
-    (0.6, ["stored:1.7B", "batched:1.7B", "q4:7B", "stored:7B"]),
-    (1.0, ["fast:7B", "batched:7B"]),
+    (0.7, ["compiled:1.7B", "compiled:7B", "q4:7B"]),
+    (0.8, ["batched:1.7B", "batched:7B", "stored:1.7B"]),
+    (1.0, ["stored:7B", "fast:7B"]),
 )
 PEERS = ("batched", "compiled")
 
@@ -22,15 +22,15 @@ def measure(trial: str, seconds: float, flags: list[str]) -> dict[str, float] | 
     name = trial.replace(":", "-")
     path = WORK / f"{name}.json"
     path.unlink(missing_ok=True)
+    started = time.monotonic()
     status, log = run(name, [*python(), "-m", "benchmarks.gpu_trials", trial, str(path), *flags], seconds)
     if status != 0:
         reason = f"OUT OF TIME after {seconds:.0f} s" if status is None else "FAILED"
         print(f"{trial}: {reason}\n{log[-LOG_TAIL_CHARACTERS:]}", flush=True)
         return None
     figures = json.loads(path.read_text())
-    print(
-        f"{trial}: {', '.join(f'{key} {value:,.1f}' for key, value in figures.items()) or 'ok'}", flush=True
-    )
+    listed = ", ".join(f"{key} {value:,.1f}" for key, value in figures.items())
+    print(f"{trial}, in {time.monotonic() - started:.0f} s: {listed or 'ok'}", flush=True)
     return figures
 
 

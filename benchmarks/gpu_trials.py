@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from benchmarks.gpu_check import ROOT, WORK, holding_gpu
+from benchmarks.gpu_check import ROOT, WORK, await_build, holding
 from benchmarks.trial import Workload
 
 REHEARSAL = "--rehearse" in sys.argv
@@ -25,7 +25,7 @@ DEVICE = "cpu" if REHEARSAL else "cuda"
 SHAPES = {"1.7B": (49152, 2048, 8192, 24), "7B": (32000, 4096, 11008, 32)}
 REHEARSAL_SHAPE = 32000, 64, 64, 1
 STEP_TOKENS, PREFILL_TOKENS, MATMUL_SIDE = 2048, 2048, 256 if REHEARSAL else 8192
-CACHE_TOKENS = 32768  # stress fits with nothing shared
+CACHE_TOKENS = 26624  # stress fits with nothing shared
 LONG_PROMPT_TOKENS = 500
 
 Generate = Callable[[Workload], list[int]]  # gives the number of tokens in each answer
@@ -83,6 +83,7 @@ def workloads() -> dict[str, Workload]:
 
 
 def load_treadle(model: str, setting: str) -> Generate:
+    await_build()
     from treadle import Engine, Request, Sampling
 
     engine = Engine(
@@ -171,12 +172,12 @@ def prefill_operations(model: str) -> float:
 def measure(setting: str, model: str) -> dict[str, float]:
     names = {"stored": ["single", "stress", "prefill"], "q4": ["single"], "fast": ["prefill"]}
     chosen = [workloads()[name] for name in names.get(setting, ["stress"])]
-    with holding_gpu(alone=False):
+    with holding("gpu", alone=False):
         generate = (load_treadle if setting in names else load_transformers)(model, setting)
         for work in chosen:
             generate(replace(work, prompts=[[token + 1 for token in prompt] for prompt in work.prompts]))
     figures = {}
-    with holding_gpu(alone=True):
+    with holding("gpu", alone=True):
         for work in chosen:
             started = time.perf_counter()
             lengths = generate(work)

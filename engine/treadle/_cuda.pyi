@@ -9,6 +9,7 @@ from torch import Tensor
 
 PAGE_TOKENS: int
 PANEL: int
+PACKED_UNIT: float
 CHUNK: int
 MAX_HEAD_WIDTH: int
 MAX_RANK: int
@@ -41,6 +42,8 @@ class Runner:
         pages: int,
         vocabulary: int,
         records: int,
+        sums: Tensor | None,
+        arrivals: Tensor | None,
         overlaps: bool,
     ) -> None: ...
     def add_gather(
@@ -92,8 +95,6 @@ class Runner:
         cache: Tensor,
         layer: int,
         queries: Tensor,
-        records: Tensor,
-        arrivals: Tensor,
         output: Any,
         scale: float,
         window: int,

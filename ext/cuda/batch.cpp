@@ -9,14 +9,17 @@ namespace treadle::gpu {
 namespace {
 
 // A span with more queries than this has enough tasks without dividing its history.
-constexpr int kMostQueriesToSplit = 4 * kTaskQueries;
+constexpr int kMostQueriesToSplit = queries_of(kWide);
+constexpr int kSplitTokens = kSplitPages * kPageTokens;
 
 }  // namespace
 
-Batch::Batch(const std::vector<Span>& spans, int vocabulary, const Limits& limits, int sharers, int long_rows)
+Batch::Batch(const std::vector<Span>& spans, int vocabulary, const Limits& limits, int sharers, int long_rows, int wanted_tasks)
     : bytes(sizeof(Step)) {
     std::vector<int> sources[2], positions, slots;
     std::vector<const LowRank*> adapters[2];
+    int splits = 0;
+    for (const Span& span : spans) splits += span.start / kSplitTokens + 1;
     for (const Span& span : spans) {
         const int rows = int(span.tokens.size()), first_row = int(positions.size());
         const size_t page_count = divide_up(span.start + rows, kPageTokens);
@@ -37,11 +40,17 @@ Batch::Batch(const std::vector<Span>& spans, int vocabulary, const Limits& limit
         }
         adapted |= span.adapter != nullptr;
         page_tables.push_back(append(pages));
-        if (rows < long_rows) add_tasks(span, first_row, sharers, limits.records);
+        if (rows < long_rows) add_tasks(span, first_row, sharers, limits.records, divide_up(splits, wanted_tasks));
     }
     // The longest go first, so that the short ones fill the gaps at the end.
-    std::ranges::stable_sort(tasks_, std::greater(),
-                             [](const Task& task) { return task.end_split - task.first_split; });
+    std::ranges::stable_sort(tasks_[kWide], std::greater(), &Task::end_split);
+    // Tasks that read the same pages run together, and meet them in the L2 cache.
+    std::ranges::stable_sort(tasks_[kNarrow], {}, [&](const Task& task) {
+        const int* pages = reinterpret_cast<const int*>(bytes.data() + task.pages);
+        const int first = task.first_split * kSplitPages;
+        const int tokens = std::min(task.first_position + 1, task.end_split * kSplitPages * kPageTokens) - first * kPageTokens;
+        return std::pair(-tokens, pages[first]);
+    });
     for (Phase phase : {kAll, kKept}) {
         step.rows[phase] = int(sources[phase].size());
         step.sources[phase] = append<int>(sources[phase]);
@@ -50,8 +59,10 @@ Batch::Batch(const std::vector<Span>& spans, int vocabulary, const Limits& limit
     step.positions = append<int>(positions);
     step.slots = append<int>(slots);
     step.vocabulary = std::clamp(vocabulary, 1, limits.vocabulary);
-    step.tasks = append<Task>(tasks_);
-    step.task_count = int(tasks_.size());
+    for (Breadth breadth : {kNarrow, kWide}) {
+        step.tasks[breadth] = append<Task>(tasks_[breadth]);
+        step.task_counts[breadth] = int(tasks_[breadth].size());
+    }
     std::memcpy(bytes.data(), &step, sizeof step);
 }
 
@@ -63,24 +74,20 @@ int Batch::append(std::span<const T> items) {
     return int(offset);
 }
 
-void Batch::add_tasks(const Span& span, int first_row, int sharers, int records) {
+void Batch::add_tasks(const Span& span, int first_row, int sharers, int records, int most_splits) {
     const int rows = int(span.tokens.size());
+    const Breadth breadth = rows * sharers > kMostQueriesToSplit ? kWide : kNarrow;
     for (int row = 0, count; row < rows; row += count) {
-        const int position = span.start + row, splits = position / (kSplitPages * kPageTokens) + 1;
+        const int position = span.start + row, splits = position / kSplitTokens + 1;
         count = std::min(rows - row, kPageTokens - position % kPageTokens);
-        for (int query = 0; query < count * sharers; query += kTaskQueries) {
-            const int queries = std::min(kTaskQueries, count * sharers - query);
-            Task task{first_row + row, position, query, queries, page_tables.back(), 0, splits, -1};
-            if (splits == 1 || rows * sharers > kMostQueriesToSplit ||
-                records_ + splits * queries > records) {
-                tasks_.push_back(task);
-                continue;
-            }
-            task.first_record = records_, records_ += splits * queries;
-            for (int split = 0; split < splits; ++split) {
-                task.first_split = split, task.end_split = split + 1;
-                tasks_.push_back(task);
-            }
+        for (int query = 0; query < count * sharers; query += queries_of(breadth)) {
+            const int queries = std::min(queries_of(breadth), count * sharers - query);
+            const bool alone = breadth == kWide || splits <= std::max(most_splits, knob("ALONE", 3)) || records_ + splits * queries > records;
+            const int each = alone ? splits : most_splits;
+            for (int split = 0; split < splits; split += each)
+                tasks_[breadth].push_back({first_row + row, position, query, queries, page_tables.back(), split,
+                                           std::min(split + each, splits), divide_up(splits, each), alone ? -1 : records_});
+            if (!alone) records_ += splits * queries;
         }
     }
 }

@@ -25,7 +25,7 @@ class Batch {
 public:
     Batch() = default;
     // Spans of `long_rows` or more get no attention tasks. Throws if a span is outside the limits.
-    Batch(const std::vector<Span>& spans, int vocabulary, const Limits&, int sharers, int long_rows);
+    Batch(const std::vector<Span>& spans, int vocabulary, const Limits&, int sharers, int long_rows, int wanted_tasks);
 
     Step step{};
     std::vector<char> bytes;       // the step, then its arrays
@@ -35,9 +35,9 @@ public:
 private:
     template <class T>
     int append(std::span<const T> items);
-    void add_tasks(const Span&, int first_row, int sharers, int records);
+    void add_tasks(const Span&, int first_row, int sharers, int records, int most_splits);
 
-    std::vector<Task> tasks_;
+    std::vector<Task> tasks_[2];  // of each breadth
     int records_ = 0;
 };
 

@@ -14,27 +14,32 @@ namespace treadle::gpu {
 using Bf16 = uint16_t;
 
 constexpr int kLanes = 32;
-constexpr int kPanel = 16;  // a tile is a panel of outputs by a chunk of inputs
-constexpr int kChunk = 64;
+constexpr int kChunk = 64;  // a tile of weights is a chunk of outputs by a chunk of inputs
+constexpr int kPanel = 16;  // the outputs of a tile that one warp takes
+constexpr float kPackedUnit = 0x1p32f;  // see kernels/weights.h
 constexpr int kPageTokens = 64;
 constexpr int kSplitPages = 2;    // attention sums this many pages, then merges the sums in order
-constexpr int kTaskQueries = 16;  // the rows of the matrix instruction
 constexpr int kMaxHeadWidth = 256;
 constexpr int kMaxRank = 2048;  // of an adapter, summed over the weights of one product
 constexpr int kCandidates = 64;
-constexpr int kLowBand = 8, kHighBand = 32;  // the slots of an expert that one block takes
+constexpr int kLowBand = 8, kHighBand = 32, kHighestBand = 128;  // rows that one block of a product can take
 
 __host__ __device__ constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 // Ops before `KeepOutputs` work on all rows, and those after it on the kept ones.
 enum Phase { kAll, kKept };
 
-// A warp's work for each KV head: some queries whose rows lie in one page, over some splits of their history.
+// A task of attention is narrow in decoding, and wide in a prompt.
+enum Breadth { kNarrow, kWide };
+__host__ __device__ constexpr int queries_of(Breadth breadth) { return breadth == kWide ? 64 : 16; }
+
+// A block's work for each KV head: some queries whose rows lie in one page, over some splits of their history.
 struct Task {
     int first_row, first_position;
     int first_query, queries;  // counted over the rows from `first_row`, then the heads that share a KV head
     int pages;                 // where the page table is in the step
     int first_split, end_split;
+    int parts;  // how many tasks have these queries
     int first_record;  // where tasks that share their queries leave their sums; -1 if there is one task
 };
 
@@ -44,7 +49,7 @@ struct Step {
     int sources[2];   // int: each row's token; each kept row's index among all
     int adapters[2];  // const LowRank*: each row's table, or null
     int positions, slots;
-    int tasks, task_count;
+    int tasks[2], task_counts[2];  // of each breadth
     int vocabulary;  // how many logits the candidates come from
 
     template <class T>
@@ -62,15 +67,17 @@ struct Output {
     float* values;
     Bf16* operand;
     const float* gain;
-    float* squares;  // [row][panel]
+    float* squares;  // [row][chunk]
 };
 
-// At 16 bits, plain rows of bfloat16, which cuBLAS can read too. Below that, [panel][chunk] of tiles (see
-// tile.h), each followed by a bfloat16 scale and shift for each output: weight = scale * level + shift.
+// At 16 bits, plain rows of bfloat16, which cuBLAS can read too. Below that, [tile][chunk] of packed tiles; see
+// kernels/weights.h.
 struct Matrix {
     const uint8_t* data;
     int bits;
-    int panels, chunks;
+    int tiles, chunks;  // of outputs and of inputs
+
+    size_t bytes() const { return size_t(tiles) * chunks * kChunk * (kChunk * bits / 8 + (bits < 16) * 4); }
 };
 
 enum class Dtype { float32, float16, bfloat16 };
@@ -116,6 +123,8 @@ struct Product {
     float* lowered;  // [row][kMaxRank]
     float* update;   // [row][output]; null where no row of the step has an adapter for this product
     Activation activation;
+    Matrix next;  // of the next product, if there is one
+    bool follows_attention;
 };
 
 struct Norm {
@@ -153,6 +162,7 @@ struct Band {
 
 struct Bands {
     const Band* bands;
+    int count;
     const uint8_t* const* matrices;  // of each expert
 };
 
@@ -171,8 +181,8 @@ struct Experts {
     Output output;
 };
 
-// One layer's cache. A block is one KV head of one page: tiles of keys, tiles of values, and below 16 bits a
-// float scale for each key and each value.
+// One layer's cache. A block is one KV head of one page: a line for each key, a line for each value (see
+// kernels/lines.h), and below 16 bits a float scale for each key and each value.
 struct Cache {
     uint8_t* blocks;
     size_t page_bytes;
@@ -223,8 +233,6 @@ struct Scoring {
 struct Attend {
     Cache cache;
     const Bf16* queries;
-    float* records;  // [record][KV head][record_floats]
-    int* arrivals;   // [record][KV head]; zero between launches
     Output output;
     Scoring scoring;
 };
@@ -242,11 +250,26 @@ struct Select {
     Candidates* candidates;
 };
 
+// Where blocks that share a sum leave their parts, and count themselves.
+struct Scratch {
+    float* sums;
+    size_t floats;
+    int* arrivals;  // zero between launches
+    int counts;
+};
+
 struct Launch {
     cudaStream_t stream;
     const Step* step;
     int rows[2];  // the bucket: at least the step's rows in each phase
+    bool breadths[2];  // whether the step has tasks of each
+    Scratch scratch;
     int multiprocessors;
+    bool has_clusters;
+    int cluster = 1;
+    const void* streamed = nullptr;
+    size_t streamed_bytes = 0;
+    bool has_groups;  // see ptx_groups.h
     bool overlaps;  // a kernel may start while the one before it runs; see `await_previous`
 };
 
@@ -259,8 +282,8 @@ void launch(const Select&, const Launch&);
 void launch(const Normalise&, const Launch&);
 void launch(const NormaliseHeads&, const Launch&);
 void launch(const Experts&, const Launch&);
-// The product of so many bands, each with its expert's matrix.
-void launch_bands(const Product&, const Bands&, int height, int count, const Launch&);
+// The product of bands of one of the three heights, each with its expert's matrix.
+void launch_bands(const Product&, const Bands&, int height, const Launch&);
 // Fills the product's `update`.
 void launch_adapters(const Product&, const Launch&);
 
@@ -272,8 +295,6 @@ void launch_read_cache(const Cache&, int pages, int tokens, Bf16* keys, Bf16* va
 
 // Of the kernels that the current device would run, such as 90. Throws if it can run none.
 int compiled_architecture();
-// Lets the kernels use their shared memory on the current device.
-void prepare_products();
-void prepare_attention(const Cache&);
+bool runs_groups();
 
 }  // namespace treadle::gpu

@@ -33,13 +33,14 @@ std::span<const int32_t> ints_of(const py::buffer_info& view) {
 // A Runner with references to the tensors that it points into.
 class BoundRunner {
 public:
-    BoundRunner(int device, Cache shape, int rows, int pages, int vocabulary, int records, bool overlaps)
-        : runner(device, shape, {rows, pages, vocabulary, records}, overlaps),
+    BoundRunner(int device, Cache shape, int rows, int pages, int vocabulary, int records,
+                const py::object& sums, const py::object& arrivals, bool overlaps)
+        : runner(device, shape, {rows, pages, vocabulary, records},
+                 scratch_of(sums, arrivals, records * shape.kv_heads, shape.record_floats()), overlaps),
           shape_(shape),
           rows_(rows),
           pages_(pages),
-          vocabulary_(vocabulary),
-          records_(records) {}
+          vocabulary_(vocabulary) {}
 
     void add_gather(bool kept, const py::object& table, int width, const py::object& output, float scale,
                     bool by_position, bool accumulate) {
@@ -77,11 +78,12 @@ public:
         require(bits == 4 || bits == 8 || bits == 16, "weights have 4, 8 or 16 bits");
         require(outputs > 0 && inputs > 0 && outputs % kChunk == 0 && inputs % kChunk == 0,
                 "a matrix is whole chunks");
-        const size_t bytes = size_t(outputs) * (inputs / kChunk) * (kChunk * bits / 8 + (bits < 16) * 4);
+        Matrix matrix{nullptr, bits, outputs / kChunk, inputs / kChunk};
+        matrix.data = hold<uint8_t>(weights, matrix.bytes());
         const Product op{kept ? kKept : kAll,
-                         {hold<uint8_t>(weights, bytes), bits, outputs / kPanel, inputs / kChunk},
+                         matrix,
                          hold<Bf16>(operand, rows_ * inputs),
-                         hold<float>(squares, rows_ * inputs / kPanel),
+                         hold<float>(squares, rows_ * inputs / kChunk),
                          norm_width,
                          norm_epsilon,
                          hold<float>(bias, outputs),
@@ -130,9 +132,9 @@ public:
         const size_t slots = rows_ * chosen;
         Bf16* inputs = hold<Bf16>(mixture.attr("inputs"), slots * width);
         Product up{}, down{};
-        up.matrix = {nullptr, number("up_bits"), 2 * inner / kPanel, width / kChunk};
+        up.matrix = {nullptr, number("up_bits"), 2 * inner / kChunk, width / kChunk};
         up.operand = inputs, up.gated = true, up.output.stride = inner;
-        down.matrix = {nullptr, number("down_bits"), width / kPanel, inner / kChunk};
+        down.matrix = {nullptr, number("down_bits"), width / kChunk, inner / kChunk};
         down.operand = up.output.operand = hold<Bf16>(mixture.attr("expanded"), slots * inner);
         down.output.stride = width, down.output.values = hold<float>(mixture.attr("results"), slots * width);
         runner.add(Experts{
@@ -158,14 +160,10 @@ public:
                          hold<float2>(turns, rows_ * std::max(pairs, 1)), pairs, queries_of(queries)});
     }
 
-    void add_attend(const py::object& cache, int layer, const py::object& queries, const py::object& records,
-                    const py::object& arrivals, const py::object& output, float scale, int window,
+    void add_attend(const py::object& cache, int layer, const py::object& queries, const py::object& output, float scale, int window,
                     float soft_cap, const py::object& slopes) {
-        const size_t count = records_ * shape_.kv_heads;
         const Attend op{layer_of(cache, layer),
                         queries_of(queries),
-                        hold<float>(records, count * shape_.record_floats()),
-                        hold<int>(arrivals, count),
                         output_of(output),
                         {scale, window, soft_cap, hold<float>(slopes, shape_.heads)}};
         require(op.output.stride >= shape_.heads * shape_.head_width && !op.output.gain,
@@ -232,12 +230,16 @@ private:
         return memory_of<T>(tensors_.emplace_back(tensor), count);
     }
 
+    Scratch scratch_of(const py::object& sums, const py::object& arrivals, int counts, size_t floats_each) {
+        return {hold<float>(sums, counts * floats_each), counts * floats_each, hold<int>(arrivals, counts), counts};
+    }
+
     Output output_of(const py::object& output) {
         const int stride = output.attr("stride").cast<int>();
         require(stride > 0 && stride % kChunk == 0, "a buffer is whole chunks");
         return {stride, hold<float>(output.attr("values"), rows_ * stride),
                 hold<Bf16>(output.attr("operand"), rows_ * stride), hold<float>(output.attr("gain"), stride),
-                hold<float>(output.attr("squares"), rows_ * stride / kPanel)};
+                hold<float>(output.attr("squares"), rows_ * stride / kChunk)};
     }
 
     Norm norm_of(const py::object& norm, int count) {
@@ -262,7 +264,7 @@ private:
     }
 
     Cache shape_;
-    size_t rows_, pages_, vocabulary_, records_;
+    size_t rows_, pages_, vocabulary_;
 };
 
 int device_count() {
@@ -276,6 +278,7 @@ int device_count() {
 PYBIND11_MODULE(_cuda, module) {
     module.attr("PAGE_TOKENS") = kPageTokens;
     module.attr("PANEL") = kPanel;
+    module.attr("PACKED_UNIT") = kPackedUnit;
     module.attr("CHUNK") = kChunk;
     module.attr("MAX_HEAD_WIDTH") = kMaxHeadWidth;
     module.attr("MAX_RANK") = kMaxRank;
@@ -297,8 +300,8 @@ PYBIND11_MODULE(_cuda, module) {
                                [](const Cache& cache) { return cache.kv_heads * cache.block_bytes(); });
 
     py::class_<BoundRunner>(module, "Runner", py::module_local())
-        .def(py::init<int, Cache, int, int, int, int, bool>(), "device"_a, "shape"_a, py::kw_only(), "rows"_a,
-             "pages"_a, "vocabulary"_a, "records"_a, "overlaps"_a)
+        .def(py::init<int, Cache, int, int, int, int, py::object, py::object, bool>(), "device"_a, "shape"_a, py::kw_only(), "rows"_a,
+             "pages"_a, "vocabulary"_a, "records"_a, "sums"_a, "arrivals"_a, "overlaps"_a)
         .def("add_gather", &BoundRunner::add_gather)
         .def("add_product", &BoundRunner::add_product, py::kw_only(), "kept"_a, "weights"_a, "bits"_a,
              "outputs"_a, "inputs"_a, "operand"_a, "squares"_a, "norm_width"_a, "norm_epsilon"_a, "bias"_a,

@@ -5,20 +5,52 @@
 
 #include <cstdint>
 
+#ifndef L2HINT
+#define L2HINT ""
+#endif
 namespace treadle::gpu {
 
 __device__ __forceinline__ uint8_t* shared_memory() {
-    extern __shared__ uint4 memory[];
+    extern __shared__ __align__(1024) uint4 memory[];
     return reinterpret_cast<uint8_t*>(memory);
 }
 
-// From sm_90 a kernel starts while the one before it runs, and fetches its weights meanwhile. Until it has
-// called this, it may read only the weights and the step, and write nothing.
-__device__ __forceinline__ void await_previous() {
+// From sm_90 the next kernel may start once every block of this one has called this, or ended.
+__device__ __forceinline__ void release_next() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+// Until a block has called this, it may read only the weights and the step, and write nothing. Some block
+// must call it, or the next kernel could overtake the one before.
+__device__ __forceinline__ void await_previous(bool releases_next = true) {
+    if (releases_next) release_next();
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+    return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// Four matrices of 8 x 8 halves of words. Each eight lanes name the lines of one, and member m of quad q gets
+// halves 2m and 2m + 1 of line q, or if transposed half q of lines 2m and 2m + 1.
+template <bool Transposed = false>
+__device__ __forceinline__ uint4 load_matrices(const void* line) {
+    uint4 x;
+    if (Transposed)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                     : "r"(shared_address(line))
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                     : "r"(shared_address(line))
+                     : "memory");
+    return x;
 }
 
 // sums (16 x 8) += a (16 x 16) * b (16 x 8), in bfloat16 with float32 sums.
@@ -42,6 +74,16 @@ __device__ __forceinline__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c
     return result;
 }
 
+// a * b + c, where b and c are the two halves of `factors`, for both of a's.
+__device__ __forceinline__ uint32_t scale_and_shift(uint32_t a, uint32_t factors) {
+    uint32_t result;
+    asm("{.reg .b16 low, high; .reg .b32 b, c; mov.b32 {low, high}, %2; mov.b32 b, {low, low}; mov.b32 c, {high, high};"
+        "fma.rn.bf16x2 %0, %1, b, c;}"
+        : "=r"(result)
+        : "r"(a), "r"(factors));
+    return result;
+}
+
 // (word & mask) | bits, which the compiler would make two instructions of.
 __device__ __forceinline__ uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
     uint32_t result;
@@ -57,25 +99,45 @@ __device__ __forceinline__ float quick_exp2(float x) {
     return result;
 }
 
-// For weights, which never change and are read once. Volatile keeps the load ahead of `await_previous`.
-__device__ __forceinline__ uint4 load_once(const uint4* source) {
-    uint4 result;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(result.x), "=r"(result.y), "=r"(result.z), "=r"(result.w)
-                 : "l"(__cvta_generic_to_global(source)));
-    return result;
+// The blocks of a cluster run at the same time, from sm_90. With `Publishes` they see what each has written to its
+// shared memory; without, they only wait for each other.
+template <bool Publishes>
+__device__ __forceinline__ void meet_cluster() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 13
+    if (Publishes) asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#elif __CUDA_ARCH__ >= 900
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
 }
 
-__device__ __forceinline__ void prefetch(const void* source) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(source)));
+// The same place in the shared memory of another block of the cluster.
+__device__ __forceinline__ const float* in_block(const float* own, int block) {
+#if __CUDA_ARCH__ >= 900
+    asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(block));
+#endif
+    return own;
 }
 
-// Starts to copy 16 bytes from global to shared memory.
-__device__ __forceinline__ void copy_async(void* target, const void* source) {
-    asm volatile(
-        "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(target))),
-        "l"(__cvta_generic_to_global(source))
-        : "memory");
+// Returns the count before. It orders the block's earlier writes before it, and later reads after it.
+__device__ __forceinline__ int count_arrival(int* count) {
+    int before;
+    asm volatile("atom.acq_rel.gpu.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(count) : "memory");
+    return before;
+}
+
+// Into the L2 cache. Only a kernel that starts early gains by it.
+__device__ __forceinline__ void prefetch(const void* source, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(source)), "r"(bytes));
+#endif
+}
+
+// If it is wanted, starts to copy 16 bytes from global to shared memory, or zeros if the source is not real.
+__device__ __forceinline__ void copy_async(void* target, const void* source, bool real, bool wanted = true) {
+    asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %3, 0; @wanted cp.async.cg.shared.global" L2HINT " [%0], [%1], 16, %2;}" ::"r"(shared_address(target)),
+                 "l"(__cvta_generic_to_global(source)), "r"(real ? 16 : 0), "r"(int(wanted))
+                 : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -87,3 +149,5 @@ __device__ __forceinline__ void await_copies() {
 }
 
 }  // namespace treadle::gpu
+
+#include "ptx_groups.h"

@@ -30,7 +30,7 @@ void Mirror::reserve(size_t bytes) {
     size = wanted;
 }
 
-Runner::Runner(int device, const Cache& cache, const Limits& limits, bool overlaps)
+Runner::Runner(int device, const Cache& cache, const Limits& limits, const Scratch& scratch, bool overlaps)
     : device_(device), limits_(limits) {
     const std::pair bits{cache.key_bits, cache.value_bits};
     require(bits == std::pair{16, 16} || bits == std::pair{8, 8} || bits == std::pair{8, 4} ||
@@ -45,8 +45,10 @@ Runner::Runner(int device, const Cache& cache, const Limits& limits, bool overla
     check(cudaDeviceGetAttribute(&launch_.multiprocessors, cudaDevAttrMultiProcessorCount, device));
     // Code built for an older GPU may run on this one, but it would not wait for the kernel before it.
     launch_.overlaps = overlaps && compiled_architecture() >= 90;
-    prepare_products();
-    prepare_attention(cache);
+    launch_.has_groups = runs_groups() && knob("GROUPS_ON", 1);
+    launch_.has_clusters = compiled_architecture() >= 90 && knob("CLUSTER", 1);
+    launch_.scratch = scratch;
+    wanted_tasks_ = divide_up(launch_.multiprocessors * knob("TASKS", 12), cache.kv_heads);
     capturing_.reset(create<CUstream_st>(
         [](auto stream) { return cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking); }));
     for (auto* event : {&began_, &ended_})
@@ -69,7 +71,7 @@ void Runner::begin(const std::vector<Span>& spans, int vocabulary, int long_rows
     const OnDevice on(device_);
     // A step that was given up may still be reading the pinned memory.
     if (running_) check(cudaStreamSynchronize(launch_.stream));
-    batch_ = Batch(spans, vocabulary, limits_, sharers_, long_rows);
+    batch_ = Batch(spans, vocabulary, limits_, sharers_, long_rows, wanted_tasks_);
     if (batch_.bytes.size() > step_.size) graphs_.clear();
     step_.reserve(batch_.bytes.size());
     std::memcpy(step_.host.get(), batch_.bytes.data(), batch_.bytes.size());
@@ -77,6 +79,7 @@ void Runner::begin(const std::vector<Span>& spans, int vocabulary, int long_rows
     launch_.stream = stream;
     launch_.step = static_cast<const Step*>(step_.device.get());
     for (Phase phase : {kAll, kKept}) launch_.rows[phase] = bucket_of(batch_.step.rows[phase]);
+    for (Breadth breadth : {kNarrow, kWide}) launch_.breadths[breadth] = batch_.step.task_counts[breadth] > 0;
     running_ = true;
     check(cudaMemcpyAsync(step_.device.get(), step_.host.get(), batch_.bytes.size(), cudaMemcpyHostToDevice,
                           stream));
@@ -85,7 +88,7 @@ void Runner::begin(const std::vector<Span>& spans, int vocabulary, int long_rows
 
 void Runner::replay() {
     const OnDevice on(device_);
-    auto& graph = graphs_[{launch_.rows[kAll], launch_.rows[kKept], batch_.adapted}];
+    auto& graph = graphs_[{launch_.rows[kAll], launch_.rows[kKept], batch_.adapted, launch_.breadths[kNarrow], launch_.breadths[kWide]}];
     if (!graph) graph = capture();
     check(cudaGraphLaunch(graph.get(), launch_.stream));
 }
@@ -131,6 +134,9 @@ void Runner::launch_on(size_t index, const Launch& where) const {
 Product Runner::product(size_t index) const {
     Product op = std::get<Product>(ops_.at(index));
     if (!batch_.adapted) op.update = nullptr;
+    op.follows_attention = index > 0 && std::holds_alternative<Attend>(ops_[index - 1]);
+    for (size_t later = index + 1; later < ops_.size() && !op.next.data; ++later)
+        if (const auto* next = std::get_if<Product>(&ops_[later])) op.next = next->matrix;
     return op;
 }
 

@@ -35,7 +35,7 @@ struct Mirror {
 
 class Runner {
 public:
-    Runner(int device, const Cache&, const Limits&, bool overlaps);
+    Runner(int device, const Cache&, const Limits&, const Scratch&, bool overlaps);
 
     void add(Op op);
 
@@ -56,14 +56,14 @@ public:
     double busy_seconds = 0;
 
 private:
-    using Bucket = std::tuple<int, int, bool>;
+    using Bucket = std::tuple<int, int, bool, bool, bool>;  // rows, kept rows, adapters, and each breadth
 
     Product product(size_t index) const;
     Launch alone() const;
     void launch_on(size_t index, const Launch&) const;
     Owned<cudaGraphExec_t, cudaGraphExecDestroy> capture() const;
 
-    int device_, sharers_;
+    int device_, sharers_, wanted_tasks_;
     Limits limits_;
     std::vector<Op> ops_;
     bool selects_ = false;

@@ -34,25 +34,30 @@ private:
     int device_, before_;
 };
 
-template <class... Parameters>
-void allow_shared_memory(void (*kernel)(Parameters...), int bytes) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
-}
+inline int knob(const char* name, int usual) { const char* set = getenv(name); return set && *set ? atoi(set) : usual; }
 
 // Every kernel takes the step first.
 template <class... Parameters, class... Arguments>
 void start(void (*kernel)(const Step*, Parameters...), dim3 grid, int threads, int shared_bytes,
            const Launch& launch, const Arguments&... arguments) {
-    cudaLaunchAttribute overlap{};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    // Kernels can share a multiprocessor only if they divide its memory alike.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, knob("CARVE", 100)));
+    cudaLaunchAttribute attributes[3] = {};
     cudaLaunchConfig_t config{};
     config.gridDim = grid;
     config.blockDim = dim3(threads);
     config.dynamicSmemBytes = shared_bytes;
     config.stream = launch.stream;
-    config.attrs = &overlap;
-    config.numAttrs = launch.overlaps;
+    config.attrs = attributes;
+    const auto add = [&](cudaLaunchAttributeID id) -> auto& {
+        attributes[config.numAttrs].id = id;
+        return attributes[config.numAttrs++].val;
+    };
+    if (launch.overlaps) add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+    if (launch.cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {1, 1, unsigned(launch.cluster)};
+    if (launch.streamed && knob("WINDOW", 1))
+        add(cudaLaunchAttributeAccessPolicyWindow).accessPolicyWindow = {const_cast<void*>(launch.streamed), std::min<size_t>(launch.streamed_bytes, (128 << 20) - 4096), 1.f, cudaAccessPropertyStreaming, cudaAccessPropertyStreaming};
     check(cudaLaunchKernelEx(&config, kernel, launch.step, arguments...));
 }
 

@@ -62,12 +62,21 @@ def test_logits_match_the_reference_and_do_not_depend_on_the_chunks(tmp_path, sh
 
 
 @pytest.mark.parametrize("weights", ["stored", slow_unless(False, "q8"), "q4"])
-def test_blocks_of_every_size_give_the_same_bits(tmp_path, emulate, weights):
-    model, results = write_model(tmp_path, intermediate_size=580, num_hidden_layers=1), []
-    for multiprocessors in (1, 132):
-        emulate(8 * 10**9).multiprocessors = multiprocessors
-        results.append(logits_in_steps(open_backend(model, weights=weights), TOKENS[:90], 70))
-    np.testing.assert_array_equal(*results)
+def test_blocks_of_every_kind_give_the_same_bits(tmp_path, emulate, weights):
+    """The last product has splits, which one block takes, or a cluster, or blocks that count themselves."""
+    model, results = write_model(tmp_path, intermediate_size=1100, num_hidden_layers=1), []
+    for architecture, multiprocessors in [(90, 1), (90, 132), (80, 132)]:
+        state = emulate(8 * 10**9)
+        state.architecture, state.multiprocessors = architecture, multiprocessors
+        backend = open_backend(model, weights=weights)
+        results += [logits_in_steps(backend, TOKENS[:120], 66, 100, 117)]
+    assert (
+        0
+        < mean_divergence(logits_in_steps(open_backend(model, backend="reference"), TOKENS[:120]), results[0])
+        < 0.2
+    )
+    for other in results[1:]:
+        np.testing.assert_array_equal(other, results[0])
 
 
 @pytest.mark.parametrize("kv", ["f16", "q4"])
@@ -86,34 +95,62 @@ def test_a_row_does_not_depend_on_its_neighbours(small_model, kv):
 
 
 @pytest.mark.slow
-def test_attention_with_no_room_to_split_gives_the_same_bits(small_model, monkeypatch):
-    from treadle.backends.cuda import stage
+@pytest.mark.parametrize("kv", ["f16", "q4"])
+def test_a_long_history_gives_the_same_bits_however_it_is_divided(tmp_path, emulate, monkeypatch, kv):
+    """With 16 queries, the last block merges the records in more than one trip."""
+    model, tokens = (
+        write_model(tmp_path, num_hidden_layers=1, max_position_embeddings=2048),
+        random_tokens(1100),
+    )
 
-    split = logits_in_steps(open_backend(small_model), TOKENS, 140)
-    monkeypatch.setattr(stage, "RECORDS", 8)
-    np.testing.assert_array_equal(logits_in_steps(open_backend(small_model), TOKENS, 140), split)
+    def logits(multiprocessors):
+        emulate(8 * 10**9).multiprocessors = multiprocessors
+        return logits_in_steps(open_backend(model, pages=18, kv=kv), tokens, 1090, 1099, outputs=1)
+
+    divided = logits(132)
+    whole = open_backend(model, pages=18, kv=kv).logits([span_of(tokens, outputs=1)])
+    np.testing.assert_array_equal(divided[-1:], whole)
+    np.testing.assert_array_equal(logits(1), divided)
+    monkeypatch.setattr("treadle.backends.cuda.stage.RECORDS", 8)
+    np.testing.assert_array_equal(logits(132), divided)
+
+
+def test_a_few_large_activations_do_not_spoil_four_bits(tmp_path, monkeypatch):
+    from treadle.backends.cuda import balancing
+
+    path = write_model(tmp_path, num_hidden_layers=1) / "model.safetensors"
+    tensors = load_file(path)
+    tensors["model.layers.0.mlp.up_proj.weight"][::16] *= 16
+    tensors["model.layers.0.mlp.down_proj.weight"][:, ::16] /= 16
+    save_file(tensors, path)
+    truth = logits_in_steps(open_backend(tmp_path, backend="reference"), TOKENS[:32])
+
+    def divergence():
+        return mean_divergence(truth, logits_in_steps(open_backend(tmp_path, weights="q4"), TOKENS[:32]))
+
+    balanced = divergence()
+    monkeypatch.setattr(balancing, "gated_feeders", lambda _: {})
+    assert balanced < divergence() / 2
 
 
 def test_packed_weights_are_the_quantisers_own(tmp_path):
     """Fast prefill unpacks them with the code that the products use."""
     from treadle.backends.packing import Format, quantise
 
-    model = write_model(tmp_path, intermediate_size=200)
-    stored = load_file(model / "model.safetensors")["model.layers.0.mlp.down_proj.weight"].float().numpy()
+    model = write_model(tmp_path, hidden_size=100, head_dim=100)
+    stored = load_file(model / "model.safetensors")["model.layers.0.self_attn.o_proj.weight"].float().numpy()
     for bits in (8, 4):
         backend = open_backend(model, weights=f"q{bits}")
         backend.logits([span_of([5])])
         [stage] = backend.pipeline.stages
-        index = next(
-            i for i, each in enumerate(stage.launches) if "down_proj" in str(getattr(each, "op", ""))
-        )
-        unpacked = stage.card.empty((64, 256), torch.bfloat16)
+        index = next(i for i, each in enumerate(stage.launches) if "o_proj" in str(getattr(each, "op", "")))
+        unpacked = stage.card.empty((128, 256), torch.bfloat16)
         stage.runner.unpack(index, unpacked)
         processor = _cpu.Processor(_cpu.instruction_sets()[0], 1)
         made = quantise(processor, stored, Format(bits=bits, group=64, has_offsets=bits == 4))
         offsets = made.offsets.repeat(64, 1) if bits == 4 else 0
         expected = made.scales.repeat(64, 1) * (made.codes - 2.0 ** (bits - 1) - offsets)
-        np.testing.assert_allclose(unpacked.float().cpu(), expected, rtol=2**-7, atol=1e-3)
+        np.testing.assert_allclose(unpacked.float().cpu()[:100], expected[:100], rtol=2**-7, atol=1e-3)
 
 
 def interleaved(logits):
@@ -154,7 +191,9 @@ def select(logits):
 
     gpu, count = card.cards()[0], len(logits)
     shape = _cuda.CacheShape(1, 1, 64, 16, 16)
-    runner = _cuda.Runner(0, shape, rows=1, pages=1, vocabulary=count + 4, records=0, overlaps=True)
+    runner = _cuda.Runner(
+        0, shape, rows=1, pages=1, vocabulary=count + 4, records=0, sums=None, arrivals=None, overlaps=True
+    )
     runner.add_select(gpu.upload(torch.tensor([[*logits, 1e9, 1e9, 1e9, 1e9]])))  # padding is no candidate
     runner.begin([span_of([0])], count, [], gpu.stream(), None)
     runner.replay()

@@ -23,9 +23,10 @@ WIDE = {
 }
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("wide"), **WIDE if ON_GPU else {})
+@pytest.fixture(scope="module", params=[64, 128, 256] if ON_GPU else [32])
+def model(tmp_path_factory, request):
+    """Each width of head has kernels of its own, and the compiler may get any of them wrong."""
+    return write_model(tmp_path_factory.mktemp("wide"), head_dim=request.param, **WIDE if ON_GPU else {})
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def test_logits_match_the_reference_and_replay(model, truth, weights):
     whole = logits_in_steps(backend, TOKENS)
     on_cpu = logits_in_steps(open_backend(model, pages=18, device="cpu", weights=weights), TOKENS)
     assert mean_divergence(truth, whole) < 1.4 * mean_divergence(truth, on_cpu) + BFLOAT16_KL
-    np.testing.assert_array_equal(logits_in_steps(backend, TOKENS, 100, 130, 270, 290, *SINGLY), whole)
+    np.testing.assert_array_equal(logits_in_steps(backend, TOKENS, 100, 130, 180, 270, 290, *SINGLY), whole)
 
 
 def test_kernels_that_overlap_give_the_bits_of_those_that_do_not(model, monkeypatch):

@@ -33,7 +33,7 @@ __global__ void lower(const Step* step, const Product op) {
 
 // A thread for each two outputs. A row with no adapter gets zeros, which change none of its bits.
 __global__ void raise(const Step* step, const Product op) {
-    const size_t row = blockIdx.x, outputs = op.matrix.panels * kPanel;
+    const size_t row = blockIdx.x, outputs = op.matrix.tiles * kChunk;
     const size_t output = 2 * (blockIdx.y * kThreads + threadIdx.x);
     await_previous();
     if (int(row) >= step->rows[op.phase] || output >= outputs) return;
@@ -52,7 +52,7 @@ __global__ void raise(const Step* step, const Product op) {
 void launch_adapters(const Product& op, const Launch& launch) {
     const int rows = launch.rows[op.phase];
     start(lower, dim3(rows, kBlocksPerRow), kThreads, 0, launch, op);
-    start(raise, dim3(rows, divide_up(op.matrix.panels * kPanel / 2, kThreads)), kThreads, 0, launch, op);
+    start(raise, dim3(rows, divide_up(op.matrix.tiles * kChunk / 2, kThreads)), kThreads, 0, launch, op);
 }
 
 }  // namespace treadle::gpu

@@ -1,7 +1,4 @@
 // Writing tokens into the cache, and reading them back as plain rows.
-//
-// A tile of keys is 16 tokens by a chunk of the head, stored [tokens][chunk]. A tile of values is 16 elements
-// of the head by the page's tokens, in the order in which attention's lanes come to hold their weights.
 #include "head.h"
 
 namespace treadle::gpu {
@@ -9,23 +6,11 @@ namespace {
 
 constexpr int kWarps = 4;
 
-struct Place {
-    uint32_t* word;
-    int shift;
-
-    DEVICE Place(uint8_t* tiles, int bits, int tile, Field field)
-        : word(&as<uint32_t>(tiles + tile * kTileBytes<1> * bits + field.byte)), shift(field.shift) {}
-};
-
-DEVICE Place key_place(const Cache& cache, uint8_t* block, int token, int element) {
-    const int tile = token / kPanel * (cache.padded_width() / kChunk) + element / kChunk;
-    return {block, cache.key_bits, tile, Field(cache.key_bits, token % kPanel, element % kChunk)};
-}
-
-DEVICE Place value_place(const Cache& cache, uint8_t* block, int token, int element) {
-    const int column = token / 32 * 32 + token % 8 / 2 * 8 + token % 32 / 8 * 2 + token % 2;
-    return {block + cache.key_bytes(), cache.value_bits, element / kPanel,
-            Field(cache.value_bits, element % kPanel, column)};
+// The words that hold the lane's octet of a chunk, in one token's key or value.
+DEVICE uint8_t* octet_of(const Cache& cache, uint8_t* block, bool is_value, int token, int chunk) {
+    const int bits = is_value ? cache.value_bits : cache.key_bits, byte = first_element(chunk) * bits / 8;
+    const int pieces = cache.padded_width() * bits / 8 / kPiece;
+    return block + is_value * cache.key_bytes() + place(kPageTokens, pieces, token, byte / kPiece) + byte % kPiece;
 }
 
 DEVICE float& scale_of(const Cache& cache, uint8_t* block, bool is_value, int token) {
@@ -33,34 +18,38 @@ DEVICE float& scale_of(const Cache& cache, uint8_t* block, bool is_value, int to
 }
 
 DEVICE uint32_t encode(float level, int bits) {
-    if (bits == 16) return to_bf16(level);
     return bits == 8 ? __float2int_rn(level) & 0xff : (__float2int_rn(level) + 8) & 0xf;
 }
 
-DEVICE float decode(Place place, int bits) {
-    const uint32_t code = *place.word >> place.shift;
-    return bits == 16 ? first_of(code) : bits == 8 ? float(int8_t(code)) : float(int(code & 0xf) - 8);
-}
-
-// An octet of a key fills whole words, which follow one another.
-DEVICE void write_key(Place place, int bits, const float (&x)[8]) {
+DEVICE void write_octet(uint8_t* words, int bits, const float (&x)[8]) {
     const auto pair = [&](int i) { return encode(x[2 * i], bits) | encode(x[2 * i + 1], bits) << 16; };
-    if (bits == 16) as<Octet>(place.word) = to_octet(x);
-    else if (bits == 8) as<uint2>(place.word) = {pair(0) | pair(1) << 8, pair(2) | pair(3) << 8};
-    else *place.word = pair(0) | pair(1) << 4 | pair(2) << 8 | pair(3) << 12;
+    if (bits == 16) as<Octet>(words) = to_octet(x);
+    else if (bits == 8) as<uint2>(words) = {pair(0) | pair(1) << 8, pair(2) | pair(3) << 8};
+    else as<uint32_t>(words) = pair(0) | pair(1) << 4 | pair(2) << 8 | pair(3) << 12;
 }
 
-DEVICE void write_value(Place place, int bits, float level) {
-    const uint32_t code = encode(level, bits);
-    uint8_t* byte = reinterpret_cast<uint8_t*>(place.word) + place.shift / 8;
-    if (bits == 16) {
-        as<uint16_t>(byte) = code;
-    } else if (bits == 8) {
-        *byte = code;
-    } else {  // two tokens share the byte
-        atomicAnd(place.word, ~(0xfu << place.shift));
-        atomicOr(place.word, code << place.shift);
-    }
+DEVICE Octet read_octet(const uint8_t* words, int bits) {
+    if (bits == 16) return as<Octet>(words);
+    const auto pair = [&](int i) {
+        return bits == 8 ? levels_of<8>(as<uint32_t>(words + i / 2 * 4), i % 2) : levels_of<4>(as<uint32_t>(words), i);
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+template <int N>
+struct alignas(N < 4 ? N * sizeof(float) : kPiece) Run {
+    float at[N];
+};
+
+// N elements of a head from `element` on, turned if they are among its first `pairs` pairs.
+template <int N>
+DEVICE void load_turned(float* x, const float* head, int width, int element, const float2* turns, int pairs) {
+    const bool turned = element < 2 * pairs, second = element >= pairs;
+    const Run<N> own = element < width ? as<Run<N>>(head + element) : Run<N>{};
+    const Run<N> other = turned ? as<Run<N>>(head + element + (second ? -pairs : pairs)) : Run<N>{};
+    const Run<2 * N> turn = turned ? as<Run<2 * N>>(turns + element - second * pairs) : Run<2 * N>{};
+    UNROLL for (int i = 0; i < N; ++i)
+        x[i] = turned ? fmaf(own.at[i], turn.at[2 * i], (second ? other.at[i] : -other.at[i]) * turn.at[2 * i + 1]) : own.at[i];
 }
 
 __global__ void compute_turns(const Step* step, const Turns op) {
@@ -72,8 +61,8 @@ __global__ void compute_turns(const Step* step, const Turns op) {
     op.turns[size_t(row) * op.count + i] = {turn.x * op.magnitude, turn.y * op.magnitude};
 }
 
-// A warp takes one head of four consecutive rows, whose values then land in the same sectors.
-template <int Width>
+// A warp takes one head of four rows. It loads N floats at a time.
+template <int Width, int N>
 __global__ void __launch_bounds__(kWarps* kLanes) store(const Step* step, const Store op) {
     constexpr int kChunks = Width / kChunk;
     const Cache& cache = op.cache;
@@ -86,19 +75,11 @@ __global__ void __launch_bounds__(kWarps* kLanes) store(const Step* step, const 
     if (first_row >= rows || head >= cache.heads + 2 * cache.kv_heads) return;
 
     const bool is_value = head >= cache.heads + cache.kv_heads, packed = cache.key_bits < 16;
-    const int width = cache.head_width, half = op.pairs;
-    const float* source = op.heads + row * op.stride + head * width;
+    const float* source = op.heads + row * op.stride + head * cache.head_width;
     float x[kChunks][8];
-    UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const int element = first_element(chunk) + i, at = element < 2 * half ? element : 0;
-            const bool second = at >= half, stays = is_value || element >= 2 * half;
-            const float own = source[min(element, width - 1)],
-                        other = second ? source[at - half] : -source[at + half];
-            const float2 turn = op.turns[row * half + (second ? at - half : at)];
-            x[chunk][i] = element >= width ? 0 : stays ? own : fmaf(own, turn.x, other * turn.y);
-        }
-    }
+    UNROLL for (int i = 0; i < 8 * kChunks; i += N)
+        load_turned<N>(x[i / 8] + i % 8, source, cache.head_width, first_element(i / 8) + i % 8,
+                       op.turns + row * op.pairs, is_value ? 0 : op.pairs);
     if (packed) {
         UNROLL for (int chunk = 0; chunk < kChunks; ++chunk)
             rotate(x[chunk]);
@@ -124,14 +105,8 @@ __global__ void __launch_bounds__(kWarps* kLanes) store(const Step* step, const 
         if (real && lane() % 8 == 0) scale_of(cache, block, is_value, token) = scale;
     }
     if (!real) return;
-    UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
-        if (is_value) {
-            UNROLL for (int i = 0; i < 8; ++i)
-                write_value(value_place(cache, block, token, first_element(chunk) + i), bits, x[chunk][i]);
-        } else {
-            write_key(key_place(cache, block, token, first_element(chunk)), bits, x[chunk]);
-        }
-    }
+    UNROLL for (int chunk = 0; chunk < kChunks; ++chunk)
+        write_octet(octet_of(cache, block, is_value, token, chunk), bits, x[chunk]);
 }
 
 // Keys stay rotated, as the queries are.
@@ -146,12 +121,10 @@ __global__ void read_cache(const Step* step, const Cache cache, int pages, int t
     const float scale = packed ? scale_of(cache, block, is_value, token) : 1;
     Bf16* target = (is_value ? values : keys) + (size_t(position) * cache.kv_heads + kv_head) * width;
     for (int chunk = 0; chunk < width / kChunk; ++chunk) {
+        const Octet levels = read_octet(octet_of(cache, block, is_value, token, chunk), is_value ? cache.value_bits : cache.key_bits);
         float x[8];
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const int element = first_element(chunk) + i;
-            x[i] = scale * (is_value ? decode(value_place(cache, block, token, element), cache.value_bits)
-                                     : decode(key_place(cache, block, token, element), cache.key_bits));
-        }
+        UNROLL for (int i = 0; i < 4; ++i)
+            x[2 * i] = scale * first_of(word_of(levels, i)), x[2 * i + 1] = scale * second_of(word_of(levels, i));
         if (packed && is_value) rotate(x);
         if (wanted < tokens) as<Octet>(target + first_element(chunk)) = to_octet(x);
     }
@@ -168,7 +141,9 @@ void launch(const Store& op, const Launch& launch) {
     const dim3 grid(divide_up(launch.rows[kAll], kHeadsPerWarp),
                     divide_up(cache.heads + 2 * cache.kv_heads, kWarps));
     with_width(cache, [&](auto width) {
-        start(store<decltype(width)::value>, grid, kWarps * kLanes, 0, launch, op);
+        constexpr int kWidth = decltype(width)::value;
+        const bool aligned = cache.head_width % 4 == 0 && op.pairs % 4 == 0;
+        start(aligned ? store<kWidth, 4> : store<kWidth, 1>, grid, kWarps * kLanes, 0, launch, op);
     });
 }
 

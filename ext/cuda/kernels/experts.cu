@@ -74,34 +74,34 @@ __global__ void scatter(const Step* step, const Experts op) {
         as<uint4>(op.slots + slot * inputs + i) = as<uint4>(op.operand + row * inputs + i);
 }
 
-// A warp takes a chunk of one row, and adds its results in the order of their scores.
+// A row's results are added in the order of their scores.
 __global__ void combine(const Step* step, const Experts op) {
-    const int row = blockIdx.x, rows = step->rows[op.phase], chunk = blockIdx.y * kWarps + warp();
+    const int row = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * kLaneColumns;
     const size_t stride = op.output.stride;
+    const bool real = column < op.output.stride;
     await_previous();
-    if (row >= rows || chunk >= op.output.stride / kChunk) return;
-    const int panel = chunk * 4 + member(), column = panel * kPanel + 2 * quad();
-    float2 sums[] = {as<float2>(op.output.values + row * stride + column)};
-    for (int i = 0; i < op.chosen; ++i) {
+    if (row >= step->rows[op.phase]) return;
+    const Columns columns(op.output, column);
+    float4 sums = columns.held(row, real);
+    for (int i = 0; real && i < op.chosen; ++i) {
         const Choice choice = op.choices[size_t(row) * op.chosen + i];
-        const float2 result = as<float2>(op.down.output.values + choice.slot * stride + column);
-        sums[0] = {fmaf(choice.share, result.x, sums[0].x), fmaf(choice.share, result.y, sums[0].y)};
+        sums = scaled_onto(as<float4>(op.down.output.values + choice.slot * stride + column), choice.share, sums);
     }
-    emit(op.output, row, rows, panel, sums);
+    columns.emit(row, real, sums);
 }
 
 }  // namespace
 
 void launch(const Experts& op, const Launch& launch) {
     const int rows = launch.rows[op.phase], slots = std::min(rows * op.chosen, op.most_slots);
-    const int height = rows <= kLowBand || 2 * slots <= kLowBand * op.count ? kLowBand : kHighBand;
+    const int height = rows <= kLowBand || 2 * slots <= kLowBand * op.count ? kLowBand : 2 * slots <= kHighestBand * op.count ? kHighBand : kHighestBand;
     const int bands = std::min(slots, slots / height + op.count);
     start(choose, dim3(divide_up(rows, kWarps)), kThreads, 0, launch, op);
     start(assign, dim3(1), kThreads, 2 * op.count * sizeof(int), launch, op, height, bands);
     start(scatter, dim3(slots), kThreads, 0, launch, op);
-    launch_bands(op.up, {op.bands, op.matrices}, height, bands, launch);
-    launch_bands(op.down, {op.bands, op.matrices + op.count}, height, bands, launch);
-    start(combine, dim3(rows, divide_up(op.output.stride / kChunk, kWarps)), kThreads, 0, launch, op);
+    launch_bands(op.up, {op.bands, bands, op.matrices}, height, launch);
+    launch_bands(op.down, {op.bands, bands, op.matrices + op.count}, height, launch);
+    start(combine, dim3(rows, divide_up(op.output.stride, kThreads * kLaneColumns)), kThreads, 0, launch, op);
 }
 
 }  // namespace treadle::gpu

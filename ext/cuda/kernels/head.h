@@ -1,7 +1,7 @@
 // One head's vector, spread over eight lanes, so that a warp holds four.
 #pragma once
 
-#include "tile.h"
+#include "lines.h"
 
 namespace treadle::gpu {
 

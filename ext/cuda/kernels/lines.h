@@ -1,8 +1,4 @@
-// The form that weights, keys and values share: 16 lines of 64 codes, in the order that a warp wants them.
-//
-// An octet is eight consecutive elements of a line. Member m of quad q holds four: octets m and m + 4 of line
-// q, then the same of line q + 8. They take one, two or four pieces of 16 bytes, stored [piece][lane]. The
-// matrix instruction does not care in which order it meets the inputs, as long as both operands agree.
+// Lines of codes as weights, keys and values have them, and their way to the matrix instruction.
 //
 // In each word the even elements fill the low half, and the odd ones the high half. Codes of 16 bits are
 // bfloat16, those of 8 are signed, and those of 4 are their level plus 8.
@@ -12,72 +8,40 @@
 
 namespace treadle::gpu {
 
-using Octet = uint4;  // four pairs of bfloat16
+constexpr int kPiece = 16;  // bytes
+constexpr int kLineBytes = kChunk * sizeof(Bf16);
+constexpr int kBand = 8;  // the columns of the matrix instruction
 
-template <int Bits>
-constexpr int kTileBytes = kPanel * kChunk * Bits / 8;
+using Octet = uint4;  // eight bfloat16
 
-template <int Bits>
-struct Tile {
-    uint4 pieces[Bits / 4];
-
-    DEVICE static Tile load(const uint8_t* bytes) {
-        Tile tile;
-        UNROLL for (int i = 0; i < Bits / 4; ++i)
-            tile.pieces[i] = as<uint4>(bytes + (i * kLanes + lane()) * 16);
-        return tile;
-    }
-
-    // `lower` chooses between the lane's lines, and `half` between its octets of that line.
-    DEVICE Octet levels(int lower, int half) const {
-        const int octet = 2 * lower + half;
-        return {pair(octet, 0), pair(octet, 1), pair(octet, 2), pair(octet, 3)};
-    }
-
-private:
-    DEVICE uint32_t pair(int octet, int index) const {
-        constexpr int kFields = 16 / Bits;
-        constexpr uint32_t kOne = 0x3f803f80, k128 = 0x43004300, kMinus128 = 0xc300c300,
-                           kMinus136 = 0xc308c308;
-        const int at = octet * (Bits / 4) + index / kFields;
-        const uint4 piece = pieces[at / 4];
-        const uint32_t word = at % 4 == 0 ? piece.x : at % 4 == 1 ? piece.y : at % 4 == 2 ? piece.z : piece.w;
-        const uint32_t codes = word >> (index % kFields * Bits);
-        if (Bits == 16) return codes;
-        // Seven bits set into 128 add to it, and the eighth doubles it.
-        if (Bits == 4) return fma_pairs(mask_and_set(codes, 0x000f000f, k128), kOne, kMinus136);
-        return fma_pairs(mask_and_set(codes, 0x007f007f, k128), kOne,
-                         mask_and_set(codes, 0x00800080, kMinus128));
-    }
-};
-
-// Where one code of a tile is.
-struct Field {
-    int byte, shift;  // of its word, and within it
-
-    DEVICE Field(int bits, int line, int element) {
-        const int fields = 16 / bits, index = element % 8 / 2;
-        const int at = (line / 8 * 2 + element / 32) * (bits / 4) + index / fields;
-        byte = (at / 4 * kLanes + line % 8 * 4 + element % 32 / 8) * 16 + at % 4 * 4;
-        shift = element % 2 * 16 + index % fields * bits;
-    }
-};
-
-// Adds the products over 32 inputs. A lane gives its octets of rows q and q + 8, and of column q. It gets
-// columns 2m and 2m + 1 of row q in x and y, and of row q + 8 in z and w.
-DEVICE void multiply(float4& sums, Octet upper, Octet lower, Octet column) {
-    mma(sums, {upper.x, lower.x, upper.y, lower.y}, {column.x, column.y});
-    mma(sums, {upper.z, lower.z, upper.w, lower.w}, {column.z, column.w});
+// Where a piece is among some lines of so many pieces. Lines longer than eight are cut, and within a line the
+// order changes, so that the same piece of eight lines lies in eight banks of shared memory.
+DEVICE int place(int lines, int pieces, int line, int piece) {
+    const unsigned wide = min(pieces, 8), row = line, at = piece;
+    return ((at / wide * lines + row) * wide + (at % wide ^ row * wide / 8 % wide)) * kPiece;
 }
 
-// The matrix instruction wants two octets' registers interleaved, and left to itself the compiler would copy
-// them for every use. This makes it copy once, since it cannot know that the grid is flat.
-DEVICE Octet unbundled(Octet x) {
-    return {x.x ^ blockIdx.z, x.y ^ blockIdx.z, x.z ^ blockIdx.z, x.w ^ blockIdx.z};
+// One of a word's pairs of codes, as two bfloat16.
+template <int Bits>
+DEVICE uint32_t levels_of(uint32_t word, int pair) {
+    constexpr uint32_t kOne = 0x3f803f80, k128 = 0x43004300, kMinus128 = 0xc300c300, kMinus136 = 0xc308c308;
+    const uint32_t codes = word >> (pair * Bits);
+    if (Bits == 16) return codes;
+    // Seven bits set into 128 add to it, and the eighth doubles it.
+    if (Bits == 4) return fma_pairs(mask_and_set(codes, 0x000f000f, k128), kOne, kMinus136);
+    return fma_pairs(mask_and_set(codes, 0x007f007f, k128), kOne, mask_and_set(codes, 0x00800080, kMinus128));
 }
+
+DEVICE uint32_t word_of(uint4 x, int index) { return index == 0 ? x.x : index == 1 ? x.y : index == 2 ? x.z : x.w; }
 
 DEVICE Octet to_octet(const float (&x)[8]) {
     return {to_pair(x[0], x[1]), to_pair(x[2], x[3]), to_pair(x[4], x[5]), to_pair(x[6], x[7])};
+}
+
+template <class T, int N>
+DEVICE void pin(T (&registers)[N]) {
+    UNROLL for (int i = 0; i < N; ++i)
+        pin(registers[i]);
 }
 
 }  // namespace treadle::gpu

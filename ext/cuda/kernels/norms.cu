@@ -46,14 +46,14 @@ __global__ void normalise_rows(const Step* step, const Normalise op) {
     const float* source = op.source + first;
     const Moments moments =
         moments_of(op.norm, source, threadIdx.x, kThreads, [](float x) { return sum_block(x); });
-    for (int chunk = warp(); chunk < op.output.stride / kChunk; chunk += kWarps) {
-        const int panel = chunk * 4 + member(), column = panel * kPanel + 2 * quad();
+    for (int start = 0; start < op.output.stride; start += kThreads * kLaneColumns) {
+        const int column = start + threadIdx.x * kLaneColumns;
+        const bool real = column < op.output.stride;
         const auto at = [&](int i) {
-            return i < op.norm.width ? normalised(op.norm, moments, source[i], i) : 0;
+            return column + i < op.norm.width ? normalised(op.norm, moments, source[column + i], column + i) : 0;
         };
-        float2 pairs[] = {{at(column), at(column + 1)}};
-        if (op.accumulate) add_rows(pairs, op.output.values + column, op.output.stride, row, rows);
-        emit(op.output, row, rows, panel, pairs);
+        const Columns columns(op.output, column);
+        columns.emit(row, real, float4{at(0), at(1), at(2), at(3)} + columns.held(row, real && op.accumulate));
     }
 }
 

@@ -1,73 +1,86 @@
 // The end of every kernel that makes rows: a product's norm, bias, gate and residual, and the next operand.
 //
-// The eight quads of a warp hold the eight pairs of one panel. A lane may hold its pair for several rows.
+// A lane has four neighbouring columns, and half a warp one chunk. Whole warps make every call, and lanes with
+// no row or no columns say that they are not real.
 #pragma once
 
 #include "warp.h"
 
 namespace treadle::gpu {
 
-// Rows come as the matrix instruction leaves them: two neighbours, then the two that are eight further on.
-DEVICE int nth_row(int first_row, int n) { return first_row + n / 2 * 8 + n % 2; }
+constexpr int kLaneColumns = 4, kChunkLanes = kChunk / kLaneColumns;
 
-template <int N>
-DEVICE void emit(const Output& output, int first_row, int rows, int panel, const float2 (&pairs)[N]) {
-    const int column = panel * kPanel + 2 * quad();
-    const float2 gain = output.gain ? as<float2>(output.gain + column) : float2{1, 1};
-    UNROLL for (int n = 0; n < N; ++n) {
-        const int row = nth_row(first_row, n);
-        const size_t at = size_t(row) * output.stride + column;
-        const float2 x = pairs[n];
-        if (row < rows && output.values) as<float2>(output.values + at) = x;
-        if (row < rows && output.operand)
-            as<uint32_t>(output.operand + at) = to_pair(x.x * gain.x, x.y * gain.y);
-    }
-    if (!output.squares) return;
-    float sums[N];
-    UNROLL for (int n = 0; n < N; ++n)
-        sums[n] = sum_lanes<4, kLanes>(fmaf(pairs[n].x, pairs[n].x, pairs[n].y * pairs[n].y));
-    UNROLL for (int n = 0; n < N; ++n) {
-        const size_t row = nth_row(first_row, n);
-        if (int(row) < rows && quad() == 0) output.squares[row * (output.stride / kPanel) + panel] = sums[n];
-    }
+DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+DEVICE float4 scaled_onto(float4 x, float factor, float4 base) {
+    return {fmaf(x.x, factor, base.x), fmaf(x.y, factor, base.y), fmaf(x.z, factor, base.z), fmaf(x.w, factor, base.w)};
 }
 
-// What the product's norm multiplies some consecutive rows by. The whole warp works it out.
+class Columns {
+public:
+    DEVICE Columns(const Output& output, int column)
+        : output_(output),
+          column_(column),
+          gain_(output.gain && column < output.stride ? as<float4>(output.gain + column) : float4{1, 1, 1, 1}) {}
+
+    DEVICE float4 held(size_t row, bool real) const {
+        return real ? as<float4>(output_.values + row * output_.stride + column_) : float4{};
+    }
+
+    DEVICE void emit(size_t row, bool real, float4 x) const {
+        const size_t at = row * output_.stride + column_;
+        if (real && output_.values) as<float4>(output_.values + at) = x;
+        if (real && output_.operand)
+            as<uint2>(output_.operand + at) = {to_pair(x.x * gain_.x, x.y * gain_.y), to_pair(x.z * gain_.z, x.w * gain_.w)};
+        if (!output_.squares) return;
+        const float sum = sum_lanes<1, kChunkLanes>(fmaf(x.x, x.x, x.y * x.y) + fmaf(x.z, x.z, x.w * x.w));
+        if (real && lane() % kChunkLanes == 0) output_.squares[at / kChunk] = sum;
+    }
+
+    // Neighbours are a gate and the value that it gates.
+    DEVICE void emit_gated(size_t row, bool real, float4 x) const {
+        const size_t at = row * output_.stride + column_ / 2;
+        const float2 gated{x.x * x.y, x.z * x.w};
+        if (real && output_.values) as<float2>(output_.values + at) = gated;
+        if (real && output_.operand) as<uint32_t>(output_.operand + at) = to_pair(gated.x, gated.y);
+    }
+
+private:
+    const Output& output_;
+    int column_;
+    float4 gain_;
+};
+
+constexpr int kNormLanes = 8;
+
+// What the product's norm multiplies some rows by. Eight lanes work out each.
 template <int N>
-DEVICE void norm_units(const Product& op, int first_row, int rows, float (&units)[N]) {
+DEVICE void norm_units(const Product& op, int first_row, int row_step, int rows, float (&units)[N]) {
     UNROLL for (int n = 0; n < N; ++n)
         units[n] = 1;
     if (!op.squares) return;
     const int chunks = op.matrix.chunks;
     float sums[N] = {};
-    _Pragma("unroll 1") for (int first = lane(); first < chunks; first += 2 * kLanes) {
-        UNROLL for (int i = 0; i < 2 * N; ++i) {
-            const size_t row = min(first_row + i / 2, rows - 1);
-            const int chunk = first + i % 2 * kLanes;
-            const float4 x = chunk < chunks ? as<float4>(op.squares + (row * chunks + chunk) * 4) : float4{};
-            sums[i / 2] += (x.x + x.y) + (x.z + x.w);
+    _Pragma("unroll 1") for (int first = lane() % kNormLanes; first < chunks; first += 8 * kNormLanes) {
+        UNROLL for (int i = 0; i < 8 * N; ++i) {
+            const int row = first_row + i / 8 * row_step, chunk = first + i % 8 * kNormLanes;
+            sums[i / 8] += row < rows && chunk < chunks ? op.squares[size_t(row) * chunks + chunk] : 0;
         }
     }
     const float share = __fdividef(1, op.norm_width);
     UNROLL for (int n = 0; n < N; ++n)
-        units[n] = rsqrtf(fmaf(sum_lanes<1, kLanes>(sums[n]), share, op.norm_epsilon));
-}
-
-template <int N>
-DEVICE void add_rows(float2 (&pairs)[N], const float* column, size_t stride, int first_row, int rows) {
-    UNROLL for (int n = 0; n < N; ++n) {
-        const int row = nth_row(first_row, n);
-        const float2 other = row < rows ? as<float2>(column + row * stride) : float2{0, 0};
-        pairs[n] = {pairs[n].x + other.x, pairs[n].y + other.y};
-    }
+        units[n] = rsqrtf(fmaf(sum_lanes<1, kNormLanes>(sums[n]), share, op.norm_epsilon));
 }
 
 // A NaN stays one, and zero stays zero, as padding must.
 template <int N>
-DEVICE void activate(float2 (&pairs)[N], Activation activation, bool gated) {
+DEVICE void activate(float4 (&values)[N], Activation activation, bool gated) {
     const auto each = [&](auto function) {
-        UNROLL for (int n = 0; n < N; ++n)
-            pairs[n] = {function(pairs[n].x), gated ? pairs[n].y : function(pairs[n].y)};
+        UNROLL for (int n = 0; n < N; ++n) {
+            float4& x = values[n];
+            x.x = function(x.x), x.z = function(x.z);
+            if (!gated) x.y = function(x.y), x.w = function(x.w);
+        }
     };
     const float limit = activation.limit;
     switch (activation.kind) {
@@ -87,31 +100,48 @@ DEVICE void activate(float2 (&pairs)[N], Activation activation, bool gated) {
     }
 }
 
-// `units` are the norm's, from `first_row` on.
+// Ends a product for N rows that are `row_step` apart. It is made before their sums are known, so that its loads
+// are on their way meanwhile.
 template <int N>
-DEVICE void finish(const Product& op, int first_row, int rows, int panel, float2 (&pairs)[N],
-                   const float* units) {
-    const Output& output = op.output;
-    const int column = panel * kPanel + 2 * quad();
-    if (op.update) add_rows(pairs, op.update + column, op.matrix.panels * kPanel, first_row, rows);
-    const float2 bias = op.bias ? as<float2>(op.bias + column) : float2{0, 0};
-    UNROLL for (int n = 0; n < N; ++n) {
-        const float unit = nth_row(first_row, n) < rows ? units[nth_row(0, n)] : 0;
-        pairs[n] = {fmaf(pairs[n].x, unit, bias.x), fmaf(pairs[n].y, unit, bias.y)};
+class Ending {
+public:
+    DEVICE Ending(const Product& op, int first_row, int row_step, int rows, int column)
+        : op_(op),
+          columns_(op.output, column),
+          first_row_(first_row),
+          row_step_(row_step),
+          rows_(column < op.matrix.tiles * kChunk ? rows : 0),
+          column_(column),
+          bias_(op.bias && real(0) ? as<float4>(op.bias + column) : float4{}) {
+        UNROLL for (int n = 0; n < N; ++n)
+            held_[n] = columns_.held(row(n), op.accumulate && real(n));
     }
-    if (op.gated || op.activation.kind != Activation::none) activate(pairs, op.activation, op.gated);
-    if (op.gated) {
-        UNROLL for (int n = 0; n < N; ++n) {
-            const int row = nth_row(first_row, n);
-            const size_t at = size_t(row) * output.stride + column / 2;
-            const float x = pairs[n].x * pairs[n].y;
-            if (row < rows && output.values) output.values[at] = x;
-            if (row < rows && output.operand) output.operand[at] = to_bf16(x);
+
+    DEVICE int row(int n) const { return first_row_ + n * row_step_; }
+    DEVICE bool real(int n) const { return row(n) < rows_; }
+
+    // `unit_of` gives each row's norm.
+    template <class Unit>
+    DEVICE void finish(float4 (&x)[N], Unit unit_of) const {
+        if (op_.update) {
+            UNROLL for (int n = 0; n < N; ++n)
+                if (real(n)) x[n] = x[n] + as<float4>(op_.update + size_t(row(n)) * op_.matrix.tiles * kChunk + column_);
         }
-        return;
+        UNROLL for (int n = 0; n < N; ++n)
+            x[n] = scaled_onto(x[n], unit_of(n), bias_);
+        if (op_.gated || op_.activation.kind != Activation::none) activate(x, op_.activation, op_.gated);
+        UNROLL for (int n = 0; n < N; ++n) {
+            if (op_.gated) columns_.emit_gated(row(n), real(n), x[n]);
+            else columns_.emit(row(n), real(n), x[n] + held_[n]);
+        }
     }
-    if (op.accumulate) add_rows(pairs, output.values + column, output.stride, first_row, rows);
-    emit(output, first_row, rows, panel, pairs);
-}
+
+private:
+    const Product& op_;
+    const Columns columns_;
+    const int first_row_, row_step_, rows_, column_;
+    const float4 bias_;
+    float4 held_[N];
+};
 
 }  // namespace treadle::gpu

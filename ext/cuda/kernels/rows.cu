@@ -5,10 +5,9 @@
 namespace treadle::gpu {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kThreads = 256, kBlockColumns = kThreads * kLaneColumns;
 
-// A warp takes a chunk of one row, and each member of a quad one of its panels.
-DEVICE int own_chunk() { return blockIdx.y * kWarps + warp(); }
+DEVICE int own_column() { return blockIdx.y * kBlockColumns + threadIdx.x * kLaneColumns; }
 
 DEVICE float widen(const Gather& op, size_t row, int column) {
     if (column >= op.width) return 0;
@@ -19,49 +18,46 @@ DEVICE float widen(const Gather& op, size_t row, int column) {
 }
 
 __global__ void gather(const Step* step, const Gather op) {
-    const int row = blockIdx.x, rows = step->rows[op.phase];
-    await_previous();
-    if (row >= rows || own_chunk() >= op.output.stride / kChunk) return;
+    const int row = blockIdx.x, column = own_column();
+    if (row >= step->rows[op.phase]) return;
     // No job passes the table's end, but a step that is only being timed may.
     const int source = op.positions ? min(step->at<int>(step->positions)[row], op.positions - 1)
                                     : step->at<int>(step->sources[op.phase])[row];
-    const int panel = own_chunk() * 4 + member(), column = panel * kPanel + 2 * quad();
-    float2 pairs[] = {{widen(op, source, column) * op.scale, widen(op, source, column + 1) * op.scale}};
-    if (op.accumulate) add_rows(pairs, op.output.values + column, op.output.stride, row, rows);
-    emit(op.output, row, rows, panel, pairs);
+    const Columns columns(op.output, column);
+    await_previous();
+    const bool real = column < op.output.stride;
+    const auto at = [&](int i) { return widen(op, source, column + i); };
+    columns.emit(row, real, scaled_onto({at(0), at(1), at(2), at(3)}, op.scale, columns.held(row, real && op.accumulate)));
 }
 
-constexpr int kChunksFinished = 8;  // by each warp, so that the norm is worked out less often
+constexpr int kRowsFinished = 4;  // by each block
 
 __global__ void finish_sums(const Step* step, const Product op, const Bf16* sums) {
-    const int row = blockIdx.x, rows = step->rows[op.phase], panels = op.matrix.panels;
+    static_assert(kRowsFinished * kNormLanes == kLanes);
+    const int first_row = blockIdx.x * kRowsFinished, rows = step->rows[op.phase], column = own_column();
+    const size_t outputs = op.matrix.tiles * kChunk;
     await_previous();
-    if (row >= rows) return;
+    if (first_row >= rows) return;
+    const Ending<kRowsFinished> ending(op, first_row, 1, rows, column);
+    float4 x[kRowsFinished];
+    UNROLL for (int n = 0; n < kRowsFinished; ++n) {
+        const uint2 pairs = ending.real(n) ? as<uint2>(sums + (first_row + n) * outputs + column) : uint2{};
+        x[n] = {first_of(pairs.x), second_of(pairs.x), first_of(pairs.y), second_of(pairs.y)};
+    }
     float unit[1];
-    norm_units(op, row, rows, unit);
-    const int first = own_chunk() * kChunksFinished * 4 + member();
-    uint32_t pairs[kChunksFinished];
-    UNROLL for (int i = 0; i < kChunksFinished; ++i) {
-        const int panel = min(first + 4 * i, panels - 1);
-        pairs[i] = as<uint32_t>(sums + (size_t(row) * panels + panel) * kPanel + 2 * quad());
-    }
-    UNROLL for (int i = 0; i < kChunksFinished; ++i) {
-        float2 pair[] = {{first_of(pairs[i]), second_of(pairs[i])}};
-        if (first + 4 * i < panels) finish(op, row, rows, first + 4 * i, pair, unit);
-    }
+    norm_units(op, first_row + lane() / kNormLanes, 0, rows, unit);
+    ending.finish(x, [&](int n) { return __shfl_sync(kWholeWarp, unit[0], n * kNormLanes); });
 }
 
 template <int Bits>
 __global__ void unpack(const Step*, const Matrix matrix, Bf16* rows) {
-    const int panel = blockIdx.x, chunk = own_chunk();
+    const size_t tile = blockIdx.y, chunk = blockIdx.x, inputs = matrix.chunks * kChunk;
     await_previous();
-    if (chunk >= matrix.chunks) return;
-    const auto weights = Weights<Bits>::fetch(matrix, panel, chunk);
-    UNROLL for (int i = 0; i < 4; ++i) {
-        const size_t output = panel * kPanel + 2 * quad() + i / 2;
-        as<Octet>(rows + (output * matrix.chunks + chunk) * kChunk + i % 2 * 32 + member() * 8) =
-            weights.octet(i / 2, i % 2);
-    }
+    Weights<Bits> weights;
+    weights.read(matrix.data + (tile * matrix.chunks + chunk) * Weights<Bits>::kTileBytes);
+    Bf16* own = rows + (tile * kChunk + warp() * kPanel + quad()) * inputs + chunk * kChunk + 2 * member();
+    UNROLL for (int i = 0; i < 4 * kSteps; ++i)
+        as<uint32_t>(own + i % 2 * 8 * inputs + i / 2 * 8) = scale_and_shift(word_of(weights.steps[i / 4], i % 4), to_pair(kPackedUnit, 0));
 }
 
 }  // namespace
@@ -73,21 +69,18 @@ int compiled_architecture() {
 }
 
 void launch(const Gather& op, const Launch& launch) {
-    const dim3 grid(launch.rows[op.phase], divide_up(op.output.stride / kChunk, kWarps));
-    start(gather, grid, kWarps * kLanes, 0, launch, op);
+    start(gather, dim3(launch.rows[op.phase], divide_up(op.output.stride, kBlockColumns)), kThreads, 0, launch, op);
 }
 
 void launch_finish(const Product& op, const Bf16* sums, const Launch& launch) {
     if (op.update) launch_adapters(op, launch);
-    const dim3 grid(launch.rows[op.phase], divide_up(op.matrix.panels / 4, kWarps * kChunksFinished));
-    start(finish_sums, grid, kWarps * kLanes, 0, launch, op, sums);
+    const dim3 grid(divide_up(launch.rows[op.phase], kRowsFinished), divide_up(op.matrix.tiles * kChunk, kBlockColumns));
+    start(finish_sums, grid, kThreads, 0, launch, op, sums);
 }
 
 void launch_unpack(const Matrix& matrix, Bf16* rows, const Launch& launch) {
-    const dim3 grid(matrix.panels, divide_up(matrix.chunks, kWarps));
-    with_bits(matrix.bits, [&](auto bits) {
-        start(unpack<decltype(bits)::value>, grid, kWarps * kLanes, 0, launch, matrix, rows);
-    });
+    require(matrix.bits < 16, "only packed weights are unpacked");
+    start(matrix.bits == 8 ? unpack<8> : unpack<4>, dim3(matrix.chunks, matrix.tiles), kTilePanels * kLanes, 0, launch, matrix, rows);
 }
 
 }  // namespace treadle::gpu

@@ -1,6 +1,7 @@
 // What the lanes of a warp do together.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <type_traits>
 
@@ -54,6 +55,18 @@ DEVICE T& as(void* address) {
 template <class T>
 DEVICE const T& as(const void* address) {
     return *static_cast<const T*>(address);
+}
+
+// Whether this is the last of so many blocks to get here, and so sees what they all wrote. The count is left
+// at zero. `spare` is a word of shared memory.
+DEVICE bool arrives_last(int* count, int blocks, void* spare) {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        as<bool>(spare) = count_arrival(count) == blocks - 1;
+        if (as<bool>(spare)) *count = 0;
+    }
+    __syncthreads();
+    return as<bool>(spare);
 }
 
 }  // namespace treadle::gpu

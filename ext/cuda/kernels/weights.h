@@ -1,57 +1,50 @@
-// A tile of a matrix, from memory to bfloat16. Its lines q and q + 8 are outputs 2q and 2q + 1 of the panel,
-// so that a lane ends up with neighbouring outputs, or with a gate and its value.
+// A warp's panel of a tile of weights, as the matrix instruction takes it.
+//
+// For each 16 inputs, member m of quad q has inputs 2m and 2m + 1 of outputs q and q + 8, then the same eight
+// inputs further on. A packed panel has each lane's codes in that order, stored [piece][lane], and then for
+// each quad the bfloat16 scale and shift of its two outputs.
+//
+// A code is unsigned, and is only masked out of its word. Read as a subnormal bfloat16 it is then a tiny
+// multiple of itself, which the scale makes up for as far as its range allows: scale * code + shift is the
+// weight over `kPackedUnit`.
 #pragma once
 
-#include "tile.h"
+#include "lines.h"
 
 namespace treadle::gpu {
 
-template <int Bits>
-constexpr int kWeightBytes = kTileBytes<Bits> + (Bits < 16) * kPanel * 4;
-
-template <int Bits>
-DEVICE const uint8_t* packed_tile(const Matrix& matrix, int panel, int chunk) {
-    return matrix.data + (size_t(panel) * matrix.chunks + chunk) * kWeightBytes<Bits>;
-}
-
-// Of plain rows of bfloat16.
-DEVICE const uint4* octet_in_rows(const void* rows, int chunks, int row, int chunk, int octet) {
-    return static_cast<const uint4*>(rows) + (size_t(row) * chunks + chunk) * 8 + octet;
-}
+constexpr int kSteps = kChunk / 16;  // matrix instructions in a chunk
+constexpr int kTilePanels = kChunk / kPanel;
 
 template <int Bits>
 struct Weights {
-    Tile<Bits> codes;
-    uint2 factors;  // the scale and shift of each of the lane's lines
+    static constexpr int kCodeBytes = kPanel * kChunk * Bits / 8;
+    static constexpr int kPanelBytes = kCodeBytes + (Bits < 16) * kPanel * 4;
+    static constexpr int kTileBytes = kTilePanels * kPanelBytes;
 
-    DEVICE static Weights fetch(const Matrix& matrix, int panel, int chunk) {
-        Weights weights{};
+    uint4 steps[kSteps];
+
+    DEVICE void read(const uint8_t* tile) {
+        const int panel = warp() % kTilePanels;
         if constexpr (Bits == 16) {
-            UNROLL for (int i = 0; i < 4; ++i) {
-                const int output = panel * kPanel + 2 * quad() + i / 2, octet = i % 2 * 4 + member();
-                weights.codes.pieces[i] =
-                    load_once(octet_in_rows(matrix.data, matrix.chunks, output, chunk, octet));
-            }
+            UNROLL for (int step = 0; step < kSteps; ++step)
+                steps[step] = load_matrices(tile + place(kChunk, 8, panel * kPanel + lane() % 16, 2 * step + lane() / 16));
         } else {
-            const uint8_t* tile = packed_tile<Bits>(matrix, panel, chunk);
+            constexpr int kPairs = 16 / Bits;  // in a word
+            const uint8_t* codes = tile + panel * kPanelBytes;
+            uint4 pieces[Bits / 4];
             UNROLL for (int i = 0; i < Bits / 4; ++i)
-                weights.codes.pieces[i] = load_once(&as<uint4>(tile) + i * kLanes + lane());
-            weights.factors = factors_of(tile);
+                pieces[i] = as<uint4>(codes + (i * kLanes + lane()) * kPiece);
+            const uint2 factors = as<uint2>(codes + kCodeBytes + quad() * 8);
+            const auto pair = [&](int index) {
+                const uint32_t word = word_of(pieces[index / kPairs / 4], index / kPairs % 4);
+                const uint32_t byte = index % kPairs / (kPairs / 2) ? word >> 8 : word;
+                const uint32_t mask = Bits == 8 ? 0x00ff00ff : index % 2 ? 0x00f000f0 : 0x000f000f;
+                return scale_and_shift(byte & mask, index % 2 ? factors.y : factors.x);
+            };
+            UNROLL for (int step = 0; step < kSteps; ++step)
+                steps[step] = {pair(4 * step), pair(4 * step + 1), pair(4 * step + 2), pair(4 * step + 3)};
         }
-        return weights;
-    }
-
-    DEVICE static uint2 factors_of(const uint8_t* tile) {
-        return as<uint2>(tile + kTileBytes<Bits> + quad() * 8);
-    }
-
-    DEVICE Octet octet(int lower, int half) const {
-        const Octet levels = codes.levels(lower, half);
-        if (Bits == 16) return unbundled(levels);
-        const uint32_t both = lower ? factors.y : factors.x;
-        const uint32_t scale = __byte_perm(both, 0, 0x1010), shift = __byte_perm(both, 0, 0x3232);
-        return {fma_pairs(levels.x, scale, shift), fma_pairs(levels.y, scale, shift),
-                fma_pairs(levels.z, scale, shift), fma_pairs(levels.w, scale, shift)};
     }
 };
 

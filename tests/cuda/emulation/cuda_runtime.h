@@ -9,6 +9,7 @@
 #define __host__
 #define __device__
 #define __global__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 
@@ -28,12 +29,19 @@ using cudaGraphExec_t = struct CUgraphExec_st*;
 
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum {
+    cudaAccessPropertyStreaming,
     cudaDevAttrMultiProcessorCount,
     cudaEventDefault,
     cudaFuncAttributeMaxDynamicSharedMemorySize,
-    cudaLaunchAttributeProgrammaticStreamSerialization,
+    cudaFuncAttributePreferredSharedMemoryCarveout,
     cudaStreamCaptureModeRelaxed,
     cudaStreamNonBlocking,
+};
+
+enum cudaLaunchAttributeID {
+    cudaLaunchAttributeAccessPolicyWindow,
+    cudaLaunchAttributeClusterDimension,
+    cudaLaunchAttributeProgrammaticStreamSerialization,
 };
 
 struct cudaFuncAttributes {
@@ -41,9 +49,16 @@ struct cudaFuncAttributes {
 };
 
 struct cudaLaunchAttribute {
-    int id;
+    cudaLaunchAttributeID id;
     struct {
         int programmaticStreamSerializationAllowed;
+        dim3 clusterDim;
+        struct {
+            void* base_ptr;
+            size_t num_bytes;
+            float hitRatio;
+            int hitProp, missProp;
+        } accessPolicyWindow;
     } val;
 };
 
@@ -99,8 +114,14 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
 }
 
 template <class Kernel>
-cudaError_t cudaFuncSetAttribute(Kernel* kernel, int, int bytes) {
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, int attribute, int bytes) {
+    if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
     return emulation::allow_shared_memory(reinterpret_cast<const void*>(kernel), bytes);
+}
+
+// The one symbol that is read says whether the code is Hopper's.
+inline cudaError_t cudaMemcpyFromSymbol(bool* target, const bool&, size_t) {
+    return *target = emulation::architecture() == 90, cudaSuccess;
 }
 
 // The arguments are copied now, so a graph keeps those that it was captured with.

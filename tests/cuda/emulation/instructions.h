@@ -14,7 +14,6 @@ inline void __syncthreads() { emulation::meet_block(); }
 inline void __syncwarp() {
     emulation::meet_warp(nullptr, [](void* const*) {});
 }
-inline void __threadfence() {}
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int source) {
@@ -29,8 +28,6 @@ T __shfl_xor_sync(unsigned mask, T value, int bits) {
 }
 
 inline int atomicAdd(int* word, int x) { return std::exchange(*word, *word + x); }
-inline void atomicAnd(uint32_t* word, uint32_t x) { *word &= x; }
-inline void atomicOr(uint32_t* word, uint32_t x) { *word |= x; }
 
 inline float __uint_as_float(uint32_t x) { return std::bit_cast<float>(x); }
 inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
@@ -40,16 +37,35 @@ inline int __float2int_rn(float x) {
 inline float __fdividef(float a, float b) { return a * (1 / b); }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 
-inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t choice) {
-    uint32_t result = 0;
-    for (int i = 0; i < 4; ++i)
-        result |= ((uint64_t(high) << 32 | low) >> 8 * (choice >> 4 * i & 7) & 0xff) << 8 * i;
-    return result;
-}
-
 namespace treadle::gpu {
 
-using emulation::await_previous, emulation::commit_copies, emulation::copy_async, emulation::shared_memory;
+using emulation::commit_copies, emulation::shared_memory;
+
+inline void release_next() {}
+inline void await_previous(bool = true) { emulation::await_previous(); }
+
+template <bool Publishes>
+void meet_cluster() {
+    emulation::meet_cluster();
+}
+
+inline const float* in_block(const float* own, int block) {
+    const auto start = [](const uint8_t* memory) { return reinterpret_cast<const float*>(memory); };
+    return start(emulation::shared_memory_of(block)) + (own - start(shared_memory()));
+}
+
+inline int count_arrival(int* count) { return atomicAdd(count, 1); }
+
+inline void copy_async(void* target, const void* source, bool real, bool wanted = true) {
+    if (wanted) emulation::copy_async(target, real ? source : nullptr);
+}
+
+template <bool Transposed = false>
+[[gnu::noinline]] uint4 load_matrices(const void* line) {
+    emulation::Matrices own{line};
+    emulation::load_matrices(own, Transposed);
+    return {own.words[0], own.words[1], own.words[2], own.words[3]};
+}
 
 template <int Unfinished>
 void await_copies() {
@@ -81,6 +97,10 @@ inline uint32_t nearest_bf16(double x) {
     return fused(0) | fused(16);
 }
 
+inline uint32_t scale_and_shift(uint32_t a, uint32_t factors) {
+    return fma_pairs(a, (factors & 0xffff) * 0x10001, (factors >> 16) * 0x10001);
+}
+
 inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) | bits; }
 
 inline float from_half(uint16_t bits) {
@@ -92,7 +112,12 @@ inline float from_half(uint16_t bits) {
 }
 
 inline float quick_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
-inline uint4 load_once(const uint4* source) { return *source; }
-inline void prefetch(const void* source) { *static_cast<const volatile char*>(source); }
+
+inline void prefetch(const void* source, int bytes) {
+    if (uintptr_t(source) % 16 || bytes % 16) emulation::fail("a prefetch is not aligned");
+    for (int at : {0, bytes - 1}) static_cast<const volatile char*>(source)[at];
+}
 
 }  // namespace treadle::gpu
+
+#include "groups.h"

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "cuda_runtime.h"
@@ -43,7 +44,8 @@ __attribute__((visibility("default"))) struct {
 namespace {
 
 constexpr int kHost = -1;
-constexpr size_t kSharedByDefault = 48 << 10, kMostShared = 99 << 10;  // the least of any supported GPU
+constexpr size_t kSharedByDefault = 48 << 10, kMostOnHopper = 227 << 10;
+constexpr size_t kMostShared = 99 << 10;  // the least of any supported GPU
 
 struct Allocation {
     int device;
@@ -113,7 +115,7 @@ EXPORTED size_t emulated_used_bytes(int device) {
 int emulation::architecture() { return emulated.architecture; }
 
 cudaError_t emulation::allow_shared_memory(const void* kernel, int bytes) {
-    if (size_t(bytes) > kMostShared) return "invalid argument";
+    if (size_t(bytes) > (emulated.architecture == 90 ? kMostOnHopper : kMostShared)) return "invalid argument";
     allowed_shared[{current_device, kernel}] = bytes;
     return cudaSuccess;
 }
@@ -129,8 +131,13 @@ cudaError_t emulation::launch(const cudaLaunchConfig_t& config, const void* kern
         return "invalid configuration argument";
     if (config.dynamicSmemBytes > (allowed == allowed_shared.end() ? kSharedByDefault : allowed->second))
         return "invalid argument";
-    if (config.numAttrs && emulated.architecture < 90) return "operation not supported";
-    const auto whole = [=, bytes = config.dynamicSmemBytes] { run_grid(grid, threads, bytes, thread); };
+    int cluster = 1;
+    for (const auto& [id, value] : std::span(config.attrs, config.numAttrs)) {
+        if (id != cudaLaunchAttributeAccessPolicyWindow && emulated.architecture < 90) return "operation not supported";
+        if (id == cudaLaunchAttributeClusterDimension) cluster = value.clusterDim.z;
+    }
+    if (cluster > kMostInCluster || grid.z % cluster) return "invalid cluster size";
+    const auto whole = [=, bytes = config.dynamicSmemBytes] { run_grid(grid, cluster, threads, bytes, thread); };
     if (config.stream && config.stream->capture) config.stream->capture->kernels.push_back(whole);
     else run({whole});
     return cudaSuccess;

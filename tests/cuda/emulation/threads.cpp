@@ -10,10 +10,12 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <memory>
+#include <span>
 #include <vector>
 
-dim3 threadIdx, blockIdx, gridDim;
+dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulation {
 namespace {
@@ -21,7 +23,7 @@ namespace {
 constexpr int kLanes = 32;
 constexpr size_t kStackBytes = 64 << 10, kGuardBytes = 1 << 20;
 
-enum class State { ready, at_warp, at_block, done };
+enum class State { ready, at_warp, at_block, at_cluster, done };
 
 struct Copy {
     void* target;
@@ -40,10 +42,11 @@ struct Fiber {
     bool awaited;
 };
 
-Fiber fibers[1024];
+Fiber fibers[kMostThreads];
 Fiber* current;
 jmp_buf scheduler;
 const std::function<void()>* body;
+std::deque<Guarded> memories;  // of each block of the cluster
 const Guarded* shared;
 bool backwards;
 
@@ -59,7 +62,7 @@ void live() {
 // Only a fiber's start goes through ucontext, which makes a system call at each switch.
 [[gnu::noinline]] void resume(Fiber& fiber) {
     current = &fiber;
-    threadIdx.x = &fiber - fibers;
+    threadIdx.x = (&fiber - fibers) % blockDim.x;
     if (_setjmp(scheduler)) return;
     if (current->stack) _longjmp(current->context, 1);
     static ucontext_t start;
@@ -92,24 +95,46 @@ void run_warp(Fiber* lanes) {
     }
 }
 
-void run_block(int threads) {
+// Until every thread has ended or reached the cluster's barrier. Returns how many have reached it.
+int run_block(Fiber* first) {
+    const std::span threads(first, blockDim.x);
+    const int warps = blockDim.x / kLanes;
+    const auto pass = [&](State barrier) {
+        int waiting = 0;
+        for (Fiber& thread : threads)
+            if (thread.state == barrier) thread.state = State::ready, ++waiting;
+        if (waiting && waiting < std::ssize(threads)) fail("some threads of a block missed a barrier");
+        return waiting;
+    };
+    do {
+        for (int warp = 0; warp < warps; ++warp) run_warp(first + in_order(warp, warps) * kLanes);
+    } while (pass(State::at_block));
+    if (const int waiting = pass(State::at_cluster)) return waiting;
+    for (const Fiber& thread : threads) {
+        if (thread.awaited != first->awaited) fail("only some threads waited for the kernel before");
+        if (!thread.copies.empty()) fail("a thread ended with copies on their way");
+    }
     std::memset(shared->data, 0xff, shared->bytes);
-    for (Fiber* fiber = fibers; fiber < fibers + threads; ++fiber) {
-        if (!fiber->stack) resume(*fiber);
-        fiber->state = State::ready, fiber->groups = 0, fiber->awaited = false;
+    return 0;
+}
+
+// Returns whether it waited for the kernel before.
+bool run_cluster(dim3 first) {
+    const int blocks = memories.size(), threads = blocks * blockDim.x;
+    for (Fiber& fiber : std::span(fibers, threads)) {
+        if (!fiber.stack) resume(fiber);
+        fiber.state = State::ready, fiber.groups = 0, fiber.awaited = false;
     }
     for (int waiting = threads; waiting;) {
-        for (int warp = 0; warp < threads / kLanes; ++warp)
-            run_warp(fibers + in_order(warp, threads / kLanes) * kLanes);
         waiting = 0;
-        for (int i = 0; i < threads; ++i)
-            if (fibers[i].state == State::at_block) fibers[i].state = State::ready, ++waiting;
-        if (waiting && waiting < threads) fail("some threads of a block missed a barrier");
+        for (int i = 0; i < blocks; ++i) {
+            const int block = in_order(i, blocks);
+            blockIdx = {first.x, first.y, first.z + block}, shared = &memories[block];
+            waiting += run_block(fibers + block * blockDim.x);
+        }
+        if (waiting && waiting < threads) fail("some blocks of a cluster missed a barrier");
     }
-    for (int i = 0; i < threads; ++i) {
-        if (!fibers[i].awaited) fail("a thread ended without waiting for the kernel before");
-        if (!fibers[i].copies.empty()) fail("a thread ended with copies on their way");
-    }
+    return fibers->awaited;
 }
 
 float element(uint32_t pair, int index) {
@@ -140,6 +165,20 @@ void multiply_fragments(void* const* all) {
             const double exact = sum + products[(lane >> 2) + (i >= 2 ? 8 : 0)][lane % 4 * 2 + (i & 1)];
             sum = float(std::bit_cast<double>(std::bit_cast<uint64_t>(exact) >> 29 << 29));
         }
+    }
+}
+
+template <bool Transposed>
+void share_matrices(void* const* all) {
+    const auto half = [&](int line, int index) -> uint32_t {
+        return static_cast<const uint16_t*>(static_cast<Matrices*>(all[line])->line)[index];
+    };
+    for (int lane = 0; lane < kLanes; ++lane) {
+        const int quad = lane / 4, pair = lane % 4 * 2;
+        for (int i = 0; i < 4; ++i)
+            static_cast<Matrices*>(all[lane])->words[i] =
+                Transposed ? half(8 * i + pair, quad) | half(8 * i + pair + 1, quad) << 16
+                           : half(8 * i + quad, pair) | half(8 * i + quad, pair + 1) << 16;
     }
 }
 
@@ -180,25 +219,34 @@ void Guarded::set_reachable(bool reachable) const {
     mprotect(pages_, page_bytes_, reachable ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
 
-void run_grid(dim3 grid, int threads, size_t shared_bytes, const std::function<void()>& kernel) {
-    const Guarded memory(shared_bytes);
+void run_grid(dim3 grid, int cluster, int threads, size_t shared_bytes, const std::function<void()>& kernel) {
+    memories.clear();
+    for (int block = 0; block < cluster; ++block) memories.emplace_back(shared_bytes);
     static unsigned launches;
     // No period, so that a kernel does not get the same direction in every step.
     backwards = std::popcount(launches++) % 2;
-    shared = &memory, body = &kernel, gridDim = grid;
-    const int blocks = grid.x * grid.y * grid.z;
-    for (int i = 0; i < blocks; ++i) {
-        const unsigned block = in_order(i, blocks);
-        blockIdx = {block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y};
-        run_block(threads);
+    body = &kernel, gridDim = grid, blockDim = threads;
+    const int clusters = grid.x * grid.y * grid.z / cluster;
+    bool awaited = false;
+    for (int i = 0; i < clusters; ++i) {
+        const unsigned index = in_order(i, clusters);
+        awaited |= run_cluster({index % grid.x, index / grid.x % grid.y, index / grid.x / grid.y * cluster});
     }
+    if (!awaited) fail("no block waited for the kernel before");
 }
 
 uint8_t* shared_memory() { return shared->data; }
 
+const uint8_t* shared_memory_of(int block) { return memories[block % memories.size()].data; }
+
+int thread_in_cluster() { return current - fibers; }
+
 void meet_block() { pause(State::at_block); }
 
+void meet_cluster() { pause(State::at_cluster); }
+
 void meet_warp(void* own, void (*combine)(void* const*)) {
+    if (!current->awaited) fail("a thread went to work without waiting for the kernel before");
     current->given = own, current->combine = combine;
     pause(State::at_warp);
 }
@@ -211,6 +259,11 @@ void shuffle(void* value, size_t bytes, int source_lane) {
 }
 
 void multiply(Fragments& own) { meet_warp(&own, multiply_fragments); }
+
+void load_matrices(Matrices& own, bool transposed) {
+    if (uintptr_t(own.line) % 16) fail("a line of a matrix is not aligned");
+    meet_warp(&own, transposed ? share_matrices<true> : share_matrices<false>);
+}
 
 void await_previous() { current->awaited = true; }
 
@@ -227,7 +280,7 @@ void commit_copies() { ++current->groups; }
 void await_copies(size_t unfinished) {
     std::erase_if(current->copies, [&](const Copy& copy) {
         const bool due = copy.group + unfinished < current->groups;
-        if (due) std::memcpy(copy.target, copy.source, 16);
+        if (due) copy.source ? std::memcpy(copy.target, copy.source, 16) : std::memset(copy.target, 0, 16);
         return due;
     });
 }

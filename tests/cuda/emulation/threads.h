@@ -12,7 +12,7 @@ struct dim3 {
     constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
 
-extern dim3 threadIdx, blockIdx, gridDim;
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulation {
 
@@ -33,10 +33,16 @@ private:
     size_t page_bytes_;
 };
 
-void run_grid(dim3 grid, int threads, size_t shared_bytes, const std::function<void()>& kernel);
+constexpr int kMostInCluster = 8, kMostThreads = 4096;  // in a cluster
+
+// A cluster is so many blocks along z.
+void run_grid(dim3 grid, int cluster, int threads, size_t shared_bytes, const std::function<void()>& kernel);
 
 uint8_t* shared_memory();
+const uint8_t* shared_memory_of(int block);
+int thread_in_cluster();
 void meet_block();
+void meet_cluster();
 // The last of the 32 lanes to come calls `combine` on what they all gave, in lane order.
 void meet_warp(void* own, void (*combine)(void* const* all));
 void shuffle(void* value, size_t bytes, int source_lane);
@@ -47,8 +53,15 @@ struct Fragments {
 };
 void multiply(Fragments&);
 
+// Four words for each lane, from the lines that the lanes name.
+struct Matrices {
+    const void* line;
+    uint32_t words[4];
+};
+void load_matrices(Matrices&, bool transposed);
+
 void await_previous();
-void copy_async(void* target, const void* source);
+void copy_async(void* target, const void* source);  // zeros if the source is null
 void commit_copies();
 void await_copies(size_t unfinished);
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from treadle._cuda import MAX_RANK
+from treadle.backends.cuda.balancing import Balancing
 from treadle.backends.cuda.holdings import Holdings
 from treadle.backends.cuda.matrices import padded, stacked
 from treadle.backends.program import Linear, Program
@@ -24,7 +25,7 @@ class BoundAdapter:
             for index in ops:
                 op = program.ops[index]
                 if isinstance(op, Linear) and adapter.updates.keys() & op.weights:
-                    (down, up), shape = _joined(adapter, op, tensors), holdings.shapes[op]
+                    (down, up), shape = _joined(adapter, op, tensors, holdings.balancing), holdings.shapes[op]
                     entries[index] = (
                         self._upload(holdings, padded(down, len(down), shape.inputs)),
                         self._upload(holdings, padded(up, len(up), shape.outputs)),
@@ -39,9 +40,10 @@ class BoundAdapter:
         return self._held[-1].data_ptr()
 
 
-def _joined(adapter: Adapter, op: Linear, tensors: Tensors) -> tuple[Tensor, Tensor]:
+def _joined(adapter: Adapter, op: Linear, tensors: Tensors, balancing: Balancing) -> tuple[Tensor, Tensor]:
     """One update for all of a product's weights: [rank, inputs], and [rank, outputs]."""
     down, ups = adapter.joined(op.weights, tensors.shapes)
     if len(down) > MAX_RANK:
         raise CheckpointError(f"the ranks for {' and '.join(op.weights)} add up to more than {MAX_RANK}")
-    return torch.from_numpy(down), torch.from_numpy(stacked(ups, gated=op.gated)).T
+    down, up = balancing.to_inputs(op, down), balancing.to_outputs(op, stacked(ups, gated=op.gated))
+    return torch.from_numpy(down), torch.from_numpy(up).T

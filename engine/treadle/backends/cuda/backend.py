@@ -10,6 +10,7 @@ from treadle import _cpu
 from treadle.backends import host
 from treadle.backends.batch import Floats, Span
 from treadle.backends.cuda.adapters import BoundAdapter
+from treadle.backends.cuda.balancing import Balancing
 from treadle.backends.cuda.holdings import Holdings
 from treadle.backends.cuda.matrices import Shape
 from treadle.backends.cuda.pipeline import Pipeline
@@ -52,8 +53,10 @@ class CudaBackend:
             Shape.of_each(program, tensors, options.weights),
             _cpu.Processor(host.instruction_set(), threads),
         )
+        rounded = {op for op, shape in shapes.items() if shape.bits < 16 and not shape.carried}
+        balancing = Balancing(program, tensors, rounded)
         placed = place(program, tensors, options, pages)
-        self._parts = [(Holdings(card, tensors, shapes, processor), ops) for card, ops in placed]
+        self._parts = [(Holdings(card, tensors, shapes, processor, balancing), ops) for card, ops in placed]
         self.instruction_set = "+".join(dict.fromkeys(card.instruction_set for card, _ in placed))
         try:
             self._load_matrices(on_loading)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from treadle import _cpu, _cuda
 from treadle.backends.cpu import CACHE_BITS
+from treadle.backends.cuda.balancing import Balancing
 from treadle.backends.cuda.card import Card
 from treadle.backends.cuda.matrices import Shape, as_tensor, load_matrix, padded, stacked
 from treadle.backends.program import Attention, Linear
@@ -22,9 +23,17 @@ def cache_shape(attention: Attention, kv: CacheFormat) -> _cuda.CacheShape:
 class Holdings:
     """Each thing is made when it is first asked for, and kept, so that binding ops again is quick."""
 
-    def __init__(self, card: Card, tensors: Tensors, shapes: dict[Linear, Shape], processor: _cpu.Processor):
+    def __init__(
+        self,
+        card: Card,
+        tensors: Tensors,
+        shapes: dict[Linear, Shape],
+        processor: _cpu.Processor,
+        balancing: Balancing,
+    ):
         self.card = card
         self.shapes = shapes
+        self.balancing = balancing
         self._tensors = tensors
         self._processor = processor
         self._held: dict[Hashable, Tensor] = {}
@@ -32,7 +41,10 @@ class Holdings:
 
     def matrix(self, op: Linear) -> Tensor:
         return self._once(
-            op, lambda: load_matrix(op, self.shapes[op], self._tensors, self.card, self._processor)
+            op,
+            lambda: load_matrix(
+                op, self.shapes[op], self._tensors, self.card, self._processor, self.balancing
+            ),
         )
 
     def table(self, name: str) -> Tensor:

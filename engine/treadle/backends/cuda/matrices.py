@@ -1,4 +1,4 @@
-"""Weights in the form that the GPU's kernels take. See ext/cuda/kernels/tile.h."""
+"""Weights in the form that the GPU's kernels take. See ext/cuda/kernels/weights.h."""
 
 from functools import partial
 from typing import Any, Self
@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from treadle import _cpu
-from treadle._cuda import CHUNK, PANEL
+from treadle._cuda import CHUNK, PACKED_UNIT, PANEL
+from treadle.backends.cuda.balancing import Balancing
 from treadle.backends.cuda.card import Card
 from treadle.backends.packing import Format, Quantised, end_to_end, quantise, round_up
 from treadle.backends.program import Linear, Program
@@ -20,6 +21,7 @@ from treadle.checkpoint import Tensors
 from treadle.options import WeightFormat
 
 WEIGHTS_AT_ONCE = 1 << 22
+LEAST_BFLOAT16 = 2.0**-133
 
 
 class Shape(Struct, frozen=True):
@@ -74,8 +76,10 @@ def padded(tensor: Tensor, *shape: int) -> Tensor:
     return functional.pad(tensor, [amount for size, wanted in sizes for amount in (0, wanted - size)])
 
 
-def load_matrix(op: Linear, shape: Shape, tensors: Tensors, card: Card, processor: _cpu.Processor) -> Tensor:
-    """[outputs, inputs] of bfloat16, or else [outputs, bytes], where a panel's rows hold its tiles."""
+def load_matrix(
+    op: Linear, shape: Shape, tensors: Tensors, card: Card, processor: _cpu.Processor, balancing: Balancing
+) -> Tensor:
+    """[outputs, inputs] of bfloat16, or else [outputs, bytes], where each 64 rows hold their tiles."""
     plain = shape.bits == 16
     width, dtype = (shape.inputs, torch.bfloat16) if plain else (shape.output_bytes, torch.uint8)
     matrix = card.empty((shape.outputs, width), dtype).zero_()
@@ -94,7 +98,9 @@ def load_matrix(op: Linear, shape: Shape, tensors: Tensors, card: Card, processo
             part = as_tensor(some).to(card.device).bfloat16()
             finite = bool(part.isfinite().all())
         else:
-            quantised = quantise(processor, some, form)
+            quantised = quantise(
+                processor, balancing.to_outputs(op, balancing.to_inputs(op, some), first), form
+            )
             finite = bool(np.isfinite(quantised.scales).all())
             quantised.scales[len(some) :] = 0  # padding must give exactly nothing
             part = pack(quantised, card.device)
@@ -107,19 +113,24 @@ def load_matrix(op: Linear, shape: Shape, tensors: Tensors, card: Card, processo
 def pack(weights: Quantised, device: torch.device) -> Tensor:
     """Takes any group of whole chunks, with no rotation."""
     bits, (outputs, inputs) = weights.format.bits, weights.codes.shape
-    panels, chunks = outputs // PANEL, inputs // CHUNK
-    codes = torch.from_numpy(weights.codes).to(device)
-    # Panel, quad, line of the quad; chunk, half, member, then an octet's bytes and their parity.
+    tiles, chunks, panels = -(-outputs // CHUNK), inputs // CHUNK, CHUNK // PANEL
+    codes = padded(torch.from_numpy(weights.codes).to(device), tiles * CHUNK, inputs)
+    # Tile, panel, line of the quad, quad; chunk, two digits of the step, its half, member, parity.
+    codes = codes.view(tiles, panels, 2, 8, chunks, 2, 2, 2, 4, 2)
     if bits == 8:
-        octets = (codes ^ 0x80).view(panels, 8, 2, chunks, 2, 4, 2, 2, 2)
-        tiles = octets.permute(0, 3, 2, 1, 5, 4, 6, 8, 7)
+        packed = codes.permute(0, 4, 1, 5, 3, 8, 6, 7, 9, 2)
     else:
-        nibbles = codes.view(panels, 8, 2, chunks, 2, 4, 2, 2, 2)
-        tiles = (nibbles[..., 0, :] | nibbles[..., 1, :] << 4).permute(0, 3, 1, 5, 2, 4, 7, 6)
+        packed = (codes[:, :, 0] | codes[:, :, 1] << 4).permute(0, 3, 1, 2, 7, 4, 5, 8, 6)
 
-    scales = torch.from_numpy(weights.scales).to(device).bfloat16()
+    scales = torch.from_numpy(weights.scales).to(device).bfloat16().float() / PACKED_UNIT
     offsets = 0.0 if weights.offsets is None else torch.from_numpy(weights.offsets).to(device)
-    factors = torch.stack([scales, (scales.float() * -offsets).bfloat16()], dim=-1)
-    factors = factors.repeat_interleave(weights.format.group // CHUNK, dim=1)
-    factors = factors.view(panels, PANEL, chunks, 2).transpose(1, 2).contiguous().view(torch.uint8)
-    return torch.cat([part.reshape(panels, chunks, -1) for part in (tiles, factors)], dim=2).view(outputs, -1)
+    factors = torch.stack([scales, scales * -(offsets + 2 ** (bits - 1))], dim=-1).double()
+    factors = padded(
+        factors.repeat_interleave(weights.format.group // CHUNK, dim=1), tiles * CHUNK, chunks, 2
+    )
+    factors[..., 0] /= LEAST_BFLOAT16
+    if bits == 4:  # the later lines of a panel have the high half of each byte
+        factors.view(-1, 2, 8, chunks, 2)[:, 1, ..., 0] /= 16
+    factors = factors.bfloat16().view(tiles, panels, 2, 8, chunks, 2).permute(0, 4, 1, 3, 2, 5).contiguous()
+    parts = [part.reshape(tiles, chunks, panels, -1) for part in (packed, factors.view(torch.uint8))]
+    return torch.cat(parts, dim=3).view(tiles * CHUNK, -1)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from treadle import _cuda
-from treadle._cuda import CHUNK, PANEL
+from treadle._cuda import CHUNK
 from treadle.backends.cuda.dataflow import needs_of
 from treadle.backends.cuda.experts import Mixture
 from treadle.backends.cuda.holdings import Holdings
@@ -32,8 +32,8 @@ from treadle.backends.program import (
     bias_of,
 )
 
-# For each KV head, how many sums over a split a step can keep apart. Queries that find no room are attended
-# by one warp each, which is slower and gives the same bits.
+# For each KV head, how many sums over a split a step can keep apart. Products keep theirs in the same memory.
+# Work that finds no room is not divided, which is slower and gives the same bits.
 RECORDS = 4096
 
 
@@ -83,6 +83,7 @@ class Stage:
         self._program, self._cache, self._rows, self._adapted = program, cache, rows, adapted
         self._kept: tuple[str, ...] = ()
         self._layers = 0
+        attention, buffer = self.attention, holdings.buffer
         self.runner = _cuda.Runner(
             self.card.index,
             shape,
@@ -90,15 +91,14 @@ class Stage:
             pages=len(cache),
             vocabulary=program.buffers[LOGITS],
             records=RECORDS,
+            sums=buffer("records", RECORDS, attention.kv_heads, shape.record_floats),
+            arrivals=buffer("arrivals", RECORDS, attention.kv_heads, dtype=torch.int32, zeroed=True),
             overlaps=os.environ.get("TREADLE_CUDA_OVERLAP") != "0",
         )
         # One entry for each of the runner's ops: what fast prefill needs to do it otherwise, if it can.
         self.launches: list[Product | Attended | None] = []
 
-        attention, buffer = self.attention, holdings.buffer
         self.queries = buffer("queries", rows, attention.heads, shape.padded_width, dtype=torch.bfloat16)
-        self._records = buffer("records", RECORDS, attention.kv_heads, shape.record_floats)
-        self._arrivals = buffer("arrivals", RECORDS, attention.kv_heads, dtype=torch.int32, zeroed=True)
         stores = [op for op in program.ops[ops.start : ops.stop] if isinstance(op, RotateAndStore)]
         self._turns = {each: self._add_turns(each) for each in dict.fromkeys(op.rotation for op in stores)}
 
@@ -176,8 +176,6 @@ class Stage:
             self._cache,
             self._layers,
             self.queries,
-            self._records,
-            self._arrivals,
             output,
             scoring.scale,
             scoring.window,
@@ -255,5 +253,5 @@ class Stage:
 
     def _squares(self, name: str) -> Tensor:
         return self.holdings.buffer(
-            (name, name in self._kept, "squares"), self._rows, self._stride(name) // PANEL
+            (name, name in self._kept, "squares"), self._rows, self._stride(name) // CHUNK
         )
