@@ -4,12 +4,15 @@ import json
 from importlib.resources import files
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 
 def load(model):
-    # Some versions' default attention leaves out soft caps.
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+    # In some versions only eager attention has soft caps, and only the default has Falcon's ALiBi right.
+    capped = getattr(AutoConfig.from_pretrained(model), "attn_logit_softcapping", None)
+    return AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager" if capped else None
+    )
 
 
 @torch.no_grad()

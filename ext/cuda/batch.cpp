@@ -10,11 +10,14 @@ namespace {
 
 // A span with more queries than this has enough tasks without dividing its history.
 constexpr int kMostQueriesToSplit = queries_of(kWide);
+// Up to this many, merging records would take longer than dividing the history saves.
+constexpr int kMostSplitsAlone = 2;
 constexpr int kSplitTokens = kSplitPages * kPageTokens;
 
 }  // namespace
 
-Batch::Batch(const std::vector<Span>& spans, int vocabulary, const Limits& limits, int sharers, int long_rows, int wanted_tasks)
+Batch::Batch(const std::vector<Span>& spans, int vocabulary, const Limits& limits, int sharers, int long_rows,
+             int wanted_tasks)
     : bytes(sizeof(Step)) {
     std::vector<int> sources[2], positions, slots;
     std::vector<const LowRank*> adapters[2];
@@ -40,7 +43,8 @@ Batch::Batch(const std::vector<Span>& spans, int vocabulary, const Limits& limit
         }
         adapted |= span.adapter != nullptr;
         page_tables.push_back(append(pages));
-        if (rows < long_rows) add_tasks(span, first_row, sharers, limits.records, divide_up(splits, wanted_tasks));
+        if (rows < long_rows)
+            add_tasks(span, first_row, sharers, limits.records, divide_up(splits, wanted_tasks));
     }
     // The longest go first, so that the short ones fill the gaps at the end.
     std::ranges::stable_sort(tasks_[kWide], std::greater(), &Task::end_split);
@@ -48,7 +52,8 @@ Batch::Batch(const std::vector<Span>& spans, int vocabulary, const Limits& limit
     std::ranges::stable_sort(tasks_[kNarrow], {}, [&](const Task& task) {
         const int* pages = reinterpret_cast<const int*>(bytes.data() + task.pages);
         const int first = task.first_split * kSplitPages;
-        const int tokens = std::min(task.first_position + 1, task.end_split * kSplitPages * kPageTokens) - first * kPageTokens;
+        const int tokens = std::min(task.first_position + 1, task.end_split * kSplitPages * kPageTokens) -
+                           first * kPageTokens;
         return std::pair(-tokens, pages[first]);
     });
     for (Phase phase : {kAll, kKept}) {
@@ -82,11 +87,13 @@ void Batch::add_tasks(const Span& span, int first_row, int sharers, int records,
         count = std::min(rows - row, kPageTokens - position % kPageTokens);
         for (int query = 0; query < count * sharers; query += queries_of(breadth)) {
             const int queries = std::min(queries_of(breadth), count * sharers - query);
-            const bool alone = breadth == kWide || splits <= std::max(most_splits, knob("ALONE", 3)) || records_ + splits * queries > records;
+            const bool alone = breadth == kWide || splits <= std::max(most_splits, kMostSplitsAlone) ||
+                               records_ + splits * queries > records;
             const int each = alone ? splits : most_splits;
             for (int split = 0; split < splits; split += each)
-                tasks_[breadth].push_back({first_row + row, position, query, queries, page_tables.back(), split,
-                                           std::min(split + each, splits), divide_up(splits, each), alone ? -1 : records_});
+                tasks_[breadth].push_back({first_row + row, position, query, queries, page_tables.back(),
+                                           split, std::min(split + each, splits), divide_up(splits, each),
+                                           alone ? -1 : records_});
             if (!alone) records_ += splits * queries;
         }
     }

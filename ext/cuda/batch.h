@@ -24,8 +24,10 @@ struct Limits {
 class Batch {
 public:
     Batch() = default;
+    // Histories are divided into about `wanted_tasks`.
     // Spans of `long_rows` or more get no attention tasks. Throws if a span is outside the limits.
-    Batch(const std::vector<Span>& spans, int vocabulary, const Limits&, int sharers, int long_rows, int wanted_tasks);
+    Batch(const std::vector<Span>& spans, int vocabulary, const Limits&, int sharers, int long_rows,
+          int wanted_tasks);
 
     Step step{};
     std::vector<char> bytes;       // the step, then its arrays

@@ -14,11 +14,11 @@ namespace treadle::gpu {
 using Bf16 = uint16_t;
 
 constexpr int kLanes = 32;
-constexpr int kChunk = 64;  // a tile of weights is a chunk of outputs by a chunk of inputs
-constexpr int kPanel = 16;  // the outputs of a tile that one warp takes
+constexpr int kChunk = 64;              // a tile of weights is a chunk of outputs by a chunk of inputs
+constexpr int kPanel = 16;              // the outputs of a tile that one warp takes
 constexpr float kPackedUnit = 0x1p32f;  // see kernels/weights.h
 constexpr int kPageTokens = 64;
-constexpr int kSplitPages = 2;    // attention sums this many pages, then merges the sums in order
+constexpr int kSplitPages = 2;  // attention sums this many pages, then merges the sums in order
 constexpr int kMaxHeadWidth = 256;
 constexpr int kMaxRank = 2048;  // of an adapter, summed over the weights of one product
 constexpr int kCandidates = 64;
@@ -33,13 +33,14 @@ enum Phase { kAll, kKept };
 enum Breadth { kNarrow, kWide };
 __host__ __device__ constexpr int queries_of(Breadth breadth) { return breadth == kWide ? 64 : 16; }
 
-// A block's work for each KV head: some queries whose rows lie in one page, over some splits of their history.
+// A block's work for each KV head: some queries whose rows lie in one page, over some splits of their
+// history.
 struct Task {
     int first_row, first_position;
     int first_query, queries;  // counted over the rows from `first_row`, then the heads that share a KV head
     int pages;                 // where the page table is in the step
     int first_split, end_split;
-    int parts;  // how many tasks have these queries
+    int parts;         // how many tasks have these queries
     int first_record;  // where tasks that share their queries leave their sums; -1 if there is one task
 };
 
@@ -50,7 +51,7 @@ struct Step {
     int adapters[2];  // const LowRank*: each row's table, or null
     int positions, slots;
     int tasks[2], task_counts[2];  // of each breadth
-    int vocabulary;  // how many logits the candidates come from
+    int vocabulary;                // how many logits the candidates come from
 
     template <class T>
     __device__ const T* at(int offset) const {
@@ -70,8 +71,13 @@ struct Output {
     float* squares;  // [row][chunk]
 };
 
-// At 16 bits, plain rows of bfloat16, which cuBLAS can read too. Below that, [tile][chunk] of packed tiles; see
-// kernels/weights.h.
+struct Bytes {
+    const uint8_t* data;
+    size_t count;
+};
+
+// At 16 bits, plain rows of bfloat16, which cuBLAS can read too. Below that, [tile][chunk] of packed tiles;
+// see kernels/weights.h.
 struct Matrix {
     const uint8_t* data;
     int bits;
@@ -261,16 +267,17 @@ struct Scratch {
 struct Launch {
     cudaStream_t stream;
     const Step* step;
-    int rows[2];  // the bucket: at least the step's rows in each phase
+    int rows[2];       // the bucket: at least the step's rows in each phase
     bool breadths[2];  // whether the step has tasks of each
     Scratch scratch;
-    int multiprocessors;
-    bool has_clusters;
-    int cluster = 1;
-    const void* streamed = nullptr;
-    size_t streamed_bytes = 0;
-    bool has_groups;  // see ptx_groups.h
-    bool overlaps;  // a kernel may start while the one before it runs; see `await_previous`
+
+    int multiprocessors, most_read_once;
+    bool has_clusters, has_groups;  // see ptx_groups.h
+    bool overlaps;                  // a kernel may start while the one before it runs; see `await_previous`
+
+    // Of one kernel.
+    int cluster;      // blocks along z
+    Bytes read_once;  // which should not push other things out of the L2 cache
 };
 
 void launch(const Gather&, const Launch&);

@@ -160,8 +160,8 @@ public:
                          hold<float2>(turns, rows_ * std::max(pairs, 1)), pairs, queries_of(queries)});
     }
 
-    void add_attend(const py::object& cache, int layer, const py::object& queries, const py::object& output, float scale, int window,
-                    float soft_cap, const py::object& slopes) {
+    void add_attend(const py::object& cache, int layer, const py::object& queries, const py::object& output,
+                    float scale, int window, float soft_cap, const py::object& slopes) {
         const Attend op{layer_of(cache, layer),
                         queries_of(queries),
                         output_of(output),
@@ -231,7 +231,8 @@ private:
     }
 
     Scratch scratch_of(const py::object& sums, const py::object& arrivals, int counts, size_t floats_each) {
-        return {hold<float>(sums, counts * floats_each), counts * floats_each, hold<int>(arrivals, counts), counts};
+        return {hold<float>(sums, counts * floats_each), counts * floats_each, hold<int>(arrivals, counts),
+                counts};
     }
 
     Output output_of(const py::object& output) {
@@ -300,8 +301,9 @@ PYBIND11_MODULE(_cuda, module) {
                                [](const Cache& cache) { return cache.kv_heads * cache.block_bytes(); });
 
     py::class_<BoundRunner>(module, "Runner", py::module_local())
-        .def(py::init<int, Cache, int, int, int, int, py::object, py::object, bool>(), "device"_a, "shape"_a, py::kw_only(), "rows"_a,
-             "pages"_a, "vocabulary"_a, "records"_a, "sums"_a, "arrivals"_a, "overlaps"_a)
+        .def(py::init<int, Cache, int, int, int, int, py::object, py::object, bool>(), "device"_a, "shape"_a,
+             py::kw_only(), "rows"_a, "pages"_a, "vocabulary"_a, "records"_a, "sums"_a, "arrivals"_a,
+             "overlaps"_a)
         .def("add_gather", &BoundRunner::add_gather)
         .def("add_product", &BoundRunner::add_product, py::kw_only(), "kept"_a, "weights"_a, "bits"_a,
              "outputs"_a, "inputs"_a, "operand"_a, "squares"_a, "norm_width"_a, "norm_epsilon"_a, "bias"_a,

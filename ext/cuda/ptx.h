@@ -5,9 +5,6 @@
 
 #include <cstdint>
 
-#ifndef L2HINT
-#define L2HINT ""
-#endif
 namespace treadle::gpu {
 
 __device__ __forceinline__ uint8_t* shared_memory() {
@@ -68,26 +65,14 @@ __device__ __forceinline__ uint32_t to_pair(float first, float second) {
     return pair;
 }
 
-__device__ __forceinline__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
-    uint32_t result;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-    return result;
-}
-
 // a * b + c, where b and c are the two halves of `factors`, for both of a's.
 __device__ __forceinline__ uint32_t scale_and_shift(uint32_t a, uint32_t factors) {
     uint32_t result;
-    asm("{.reg .b16 low, high; .reg .b32 b, c; mov.b32 {low, high}, %2; mov.b32 b, {low, low}; mov.b32 c, {high, high};"
+    asm("{.reg .b16 low, high; .reg .b32 b, c; mov.b32 {low, high}, %2; mov.b32 b, {low, low}; mov.b32 c, "
+        "{high, high};"
         "fma.rn.bf16x2 %0, %1, b, c;}"
         : "=r"(result)
         : "r"(a), "r"(factors));
-    return result;
-}
-
-// (word & mask) | bits, which the compiler would make two instructions of.
-__device__ __forceinline__ uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
-    uint32_t result;
-    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
     return result;
 }
 
@@ -99,8 +84,8 @@ __device__ __forceinline__ float quick_exp2(float x) {
     return result;
 }
 
-// The blocks of a cluster run at the same time, from sm_90. With `Publishes` they see what each has written to its
-// shared memory; without, they only wait for each other.
+// The blocks of a cluster run at the same time, from sm_90. With `Publishes` they see what each has written
+// to its shared memory; without, they only wait for each other.
 template <bool Publishes>
 __device__ __forceinline__ void meet_cluster() {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 13
@@ -129,15 +114,18 @@ __device__ __forceinline__ int count_arrival(int* count) {
 // Into the L2 cache. Only a kernel that starts early gains by it.
 __device__ __forceinline__ void prefetch(const void* source, int bytes) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(source)), "r"(bytes));
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(source)),
+                 "r"(bytes));
 #endif
 }
 
 // If it is wanted, starts to copy 16 bytes from global to shared memory, or zeros if the source is not real.
 __device__ __forceinline__ void copy_async(void* target, const void* source, bool real, bool wanted = true) {
-    asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %3, 0; @wanted cp.async.cg.shared.global" L2HINT " [%0], [%1], 16, %2;}" ::"r"(shared_address(target)),
-                 "l"(__cvta_generic_to_global(source)), "r"(real ? 16 : 0), "r"(int(wanted))
-                 : "memory");
+    asm volatile(
+        "{.reg .pred wanted; setp.ne.b32 wanted, %3, 0; @wanted cp.async.cg.shared.global [%0], [%1], 16, "
+        "%2;}" ::"r"(shared_address(target)),
+        "l"(__cvta_generic_to_global(source)), "r"(real ? 16 : 0), "r"(int(wanted))
+        : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

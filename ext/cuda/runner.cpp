@@ -43,12 +43,14 @@ Runner::Runner(int device, const Cache& cache, const Limits& limits, const Scrat
 
     const OnDevice on(device);
     check(cudaDeviceGetAttribute(&launch_.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+    check(cudaDeviceGetAttribute(&launch_.most_read_once, cudaDevAttrMaxAccessPolicyWindowSize, device));
     // Code built for an older GPU may run on this one, but it would not wait for the kernel before it.
     launch_.overlaps = overlaps && compiled_architecture() >= 90;
-    launch_.has_groups = runs_groups() && knob("GROUPS_ON", 1);
-    launch_.has_clusters = compiled_architecture() >= 90 && knob("CLUSTER", 1);
+    launch_.has_groups = runs_groups();
+    launch_.has_clusters = compiled_architecture() >= 90;
     launch_.scratch = scratch;
-    wanted_tasks_ = divide_up(launch_.multiprocessors * knob("TASKS", 12), cache.kv_heads);
+    // Tasks should be short, for an even finish, yet long enough to be worth a block's start.
+    wanted_tasks_ = divide_up(launch_.multiprocessors * 2 * cache.key_bits, cache.kv_heads);
     capturing_.reset(create<CUstream_st>(
         [](auto stream) { return cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking); }));
     for (auto* event : {&began_, &ended_})
@@ -88,7 +90,8 @@ void Runner::begin(const std::vector<Span>& spans, int vocabulary, int long_rows
 
 void Runner::replay() {
     const OnDevice on(device_);
-    auto& graph = graphs_[{launch_.rows[kAll], launch_.rows[kKept], batch_.adapted, launch_.breadths[kNarrow], launch_.breadths[kWide]}];
+    auto& graph = graphs_[{launch_.rows[kAll], launch_.rows[kKept], batch_.adapted, launch_.breadths[kNarrow],
+                           launch_.breadths[kWide]}];
     if (!graph) graph = capture();
     check(cudaGraphLaunch(graph.get(), launch_.stream));
 }

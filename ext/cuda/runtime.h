@@ -34,15 +34,15 @@ private:
     int device_, before_;
 };
 
-inline int knob(const char* name, int usual) { const char* set = getenv(name); return set && *set ? atoi(set) : usual; }
-
 // Every kernel takes the step first.
 template <class... Parameters, class... Arguments>
 void start(void (*kernel)(const Step*, Parameters...), dim3 grid, int threads, int shared_bytes,
            const Launch& launch, const Arguments&... arguments) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    if (shared_bytes > 48 << 10)
+        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
     // Kernels can share a multiprocessor only if they divide its memory alike.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, knob("CARVE", 100)));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared));
     cudaLaunchAttribute attributes[3] = {};
     cudaLaunchConfig_t config{};
     config.gridDim = grid;
@@ -54,10 +54,14 @@ void start(void (*kernel)(const Step*, Parameters...), dim3 grid, int threads, i
         attributes[config.numAttrs].id = id;
         return attributes[config.numAttrs++].val;
     };
-    if (launch.overlaps) add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
-    if (launch.cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {1, 1, unsigned(launch.cluster)};
-    if (launch.streamed && knob("WINDOW", 1))
-        add(cudaLaunchAttributeAccessPolicyWindow).accessPolicyWindow = {const_cast<void*>(launch.streamed), std::min<size_t>(launch.streamed_bytes, (128 << 20) - 4096), 1.f, cudaAccessPropertyStreaming, cudaAccessPropertyStreaming};
+    if (launch.overlaps)
+        add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+    if (launch.cluster > 1)
+        add(cudaLaunchAttributeClusterDimension).clusterDim = {1, 1, unsigned(launch.cluster)};
+    if (const Bytes& once = launch.read_once; once.count)
+        add(cudaLaunchAttributeAccessPolicyWindow).accessPolicyWindow = {
+            const_cast<uint8_t*>(once.data), once.count, 1, cudaAccessPropertyStreaming,
+            cudaAccessPropertyStreaming};
     check(cudaLaunchKernelEx(&config, kernel, launch.step, arguments...));
 }
 

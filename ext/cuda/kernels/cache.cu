@@ -10,7 +10,8 @@ constexpr int kWarps = 4;
 DEVICE uint8_t* octet_of(const Cache& cache, uint8_t* block, bool is_value, int token, int chunk) {
     const int bits = is_value ? cache.value_bits : cache.key_bits, byte = first_element(chunk) * bits / 8;
     const int pieces = cache.padded_width() * bits / 8 / kPiece;
-    return block + is_value * cache.key_bytes() + place(kPageTokens, pieces, token, byte / kPiece) + byte % kPiece;
+    return block + is_value * cache.key_bytes() + place(kPageTokens, pieces, token, byte / kPiece) +
+           byte % kPiece;
 }
 
 DEVICE float& scale_of(const Cache& cache, uint8_t* block, bool is_value, int token) {
@@ -18,7 +19,7 @@ DEVICE float& scale_of(const Cache& cache, uint8_t* block, bool is_value, int to
 }
 
 DEVICE uint32_t encode(float level, int bits) {
-    return bits == 8 ? __float2int_rn(level) & 0xff : (__float2int_rn(level) + 8) & 0xf;
+    return (__float2int_rn(level) + (1 << (bits - 1))) & ((1 << bits) - 1);
 }
 
 DEVICE void write_octet(uint8_t* words, int bits, const float (&x)[8]) {
@@ -31,7 +32,8 @@ DEVICE void write_octet(uint8_t* words, int bits, const float (&x)[8]) {
 DEVICE Octet read_octet(const uint8_t* words, int bits) {
     if (bits == 16) return as<Octet>(words);
     const auto pair = [&](int i) {
-        return bits == 8 ? levels_of<8>(as<uint32_t>(words + i / 2 * 4), i % 2) : levels_of<4>(as<uint32_t>(words), i);
+        return bits == 8 ? levels_of<8>(as<uint32_t>(words + i / 2 * 4), i % 2)
+                         : levels_of<4>(as<uint32_t>(words), i);
     };
     return {pair(0), pair(1), pair(2), pair(3)};
 }
@@ -49,7 +51,9 @@ DEVICE void load_turned(float* x, const float* head, int width, int element, con
     const Run<N> other = turned ? as<Run<N>>(head + element + (second ? -pairs : pairs)) : Run<N>{};
     const Run<2 * N> turn = turned ? as<Run<2 * N>>(turns + element - second * pairs) : Run<2 * N>{};
     UNROLL for (int i = 0; i < N; ++i)
-        x[i] = turned ? fmaf(own.at[i], turn.at[2 * i], (second ? other.at[i] : -other.at[i]) * turn.at[2 * i + 1]) : own.at[i];
+        x[i] = turned ? fmaf(own.at[i], turn.at[2 * i],
+                             (second ? other.at[i] : -other.at[i]) * turn.at[2 * i + 1])
+                      : own.at[i];
 }
 
 __global__ void compute_turns(const Step* step, const Turns op) {
@@ -102,7 +106,7 @@ __global__ void __launch_bounds__(kWarps* kLanes) store(const Step* step, const 
         const float inverse = 1 / scale;
         UNROLL for (int i = 0; i < kChunks * 8; ++i)
             x[i / 8][i % 8] *= inverse;
-        if (real && lane() % 8 == 0) scale_of(cache, block, is_value, token) = scale;
+        if (real && lane() % 8 == 0) scale_of(cache, block, is_value, token) = scale * kLevelUnit;
     }
     if (!real) return;
     UNROLL for (int chunk = 0; chunk < kChunks; ++chunk)
@@ -121,10 +125,12 @@ __global__ void read_cache(const Step* step, const Cache cache, int pages, int t
     const float scale = packed ? scale_of(cache, block, is_value, token) : 1;
     Bf16* target = (is_value ? values : keys) + (size_t(position) * cache.kv_heads + kv_head) * width;
     for (int chunk = 0; chunk < width / kChunk; ++chunk) {
-        const Octet levels = read_octet(octet_of(cache, block, is_value, token, chunk), is_value ? cache.value_bits : cache.key_bits);
+        const Octet levels = read_octet(octet_of(cache, block, is_value, token, chunk),
+                                        is_value ? cache.value_bits : cache.key_bits);
         float x[8];
         UNROLL for (int i = 0; i < 4; ++i)
-            x[2 * i] = scale * first_of(word_of(levels, i)), x[2 * i + 1] = scale * second_of(word_of(levels, i));
+            x[2 * i] = scale * first_of(word_of(levels, i)),
+                  x[2 * i + 1] = scale * second_of(word_of(levels, i));
         if (packed && is_value) rotate(x);
         if (wanted < tokens) as<Octet>(target + first_element(chunk)) = to_octet(x);
     }

@@ -85,7 +85,8 @@ __global__ void combine(const Step* step, const Experts op) {
     float4 sums = columns.held(row, real);
     for (int i = 0; real && i < op.chosen; ++i) {
         const Choice choice = op.choices[size_t(row) * op.chosen + i];
-        sums = scaled_onto(as<float4>(op.down.output.values + choice.slot * stride + column), choice.share, sums);
+        sums = scaled_onto(as<float4>(op.down.output.values + choice.slot * stride + column), choice.share,
+                           sums);
     }
     columns.emit(row, real, sums);
 }
@@ -94,7 +95,9 @@ __global__ void combine(const Step* step, const Experts op) {
 
 void launch(const Experts& op, const Launch& launch) {
     const int rows = launch.rows[op.phase], slots = std::min(rows * op.chosen, op.most_slots);
-    const int height = rows <= kLowBand || 2 * slots <= kLowBand * op.count ? kLowBand : 2 * slots <= kHighestBand * op.count ? kHighBand : kHighestBand;
+    const int height = rows <= kLowBand || 2 * slots <= kLowBand * op.count ? kLowBand
+                       : 2 * slots <= kHighestBand * op.count               ? kHighBand
+                                                                            : kHighestBand;
     const int bands = std::min(slots, slots / height + op.count);
     start(choose, dim3(divide_up(rows, kWarps)), kThreads, 0, launch, op);
     start(assign, dim3(1), kThreads, 2 * op.count * sizeof(int), launch, op, height, bands);

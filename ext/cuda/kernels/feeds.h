@@ -12,15 +12,16 @@ template <int Lines, int Depth, int Threads>
 class PlainFeed {
 public:
     DEVICE PlainFeed(const void* rows, int chunks, int first_line, int end_line, int first_chunk)
-        : source_(static_cast<const uint8_t*>(rows) + (size_t(first_line + line()) * chunks + first_chunk) * kLineBytes + piece() * kPiece),
+        : source_(static_cast<const uint8_t*>(rows) +
+                  (size_t(first_line + line()) * chunks + first_chunk) * kLineBytes + piece() * kPiece),
           step_(chunks * kLineBytes * kLinesAtOnce),
           lines_left_(min(end_line - first_line, Lines) - line()) {}
 
     DEVICE void copy(uint8_t* target, int chunks_left) {
         const uint8_t* source = source_;
         UNROLL for (int next = 0; next < Lines; next += kLinesAtOnce, source += step_)
-            copy_async(target + place(Lines, kPieces, line() + next % 8, piece()) + next / 8 * 8 * kLineBytes, source,
-                       Depth == 1 || piece() / 8 < chunks_left, next < lines_left_);
+            copy_async(target + place(Lines, kPieces, line() + next % 8, piece()) + next / 8 * 8 * kLineBytes,
+                       source, Depth == 1 || piece() / 8 < chunks_left, next < lines_left_);
         source_ += Depth * kLineBytes;
     }
 
@@ -48,8 +49,10 @@ public:
         const int bytes_left = chunks_left * TileBytes - own();
         UNROLL for (int tile = 0; tile < Tiles; ++tile, source += step_) {
             UNROLL for (int at = 0; at < kBytes; at += Threads * kPiece)
-                copy_async(target + own() + tile * kBytes + at, source + at, at + Threads * kPiece <= TileBytes || at < bytes_left,
-                           (tile == 0 || tile < tiles_left_) && (at + Threads * kPiece <= kBytes || own() < kBytes - at));
+                copy_async(target + own() + tile * kBytes + at, source + at,
+                           at + Threads * kPiece <= TileBytes || at < bytes_left,
+                           (tile == 0 || tile < tiles_left_) &&
+                               (at + Threads * kPiece <= kBytes || own() < kBytes - at));
         }
         source_ += kBytes;
     }

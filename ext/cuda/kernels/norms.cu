@@ -50,10 +50,12 @@ __global__ void normalise_rows(const Step* step, const Normalise op) {
         const int column = start + threadIdx.x * kLaneColumns;
         const bool real = column < op.output.stride;
         const auto at = [&](int i) {
-            return column + i < op.norm.width ? normalised(op.norm, moments, source[column + i], column + i) : 0;
+            return column + i < op.norm.width ? normalised(op.norm, moments, source[column + i], column + i)
+                                              : 0;
         };
         const Columns columns(op.output, column);
-        columns.emit(row, real, float4{at(0), at(1), at(2), at(3)} + columns.held(row, real && op.accumulate));
+        columns.emit(row, real,
+                     float4{at(0), at(1), at(2), at(3)} + columns.held(row, real && op.accumulate));
     }
 }
 

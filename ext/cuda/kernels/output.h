@@ -1,7 +1,7 @@
 // The end of every kernel that makes rows: a product's norm, bias, gate and residual, and the next operand.
 //
-// A lane has four neighbouring columns, and half a warp one chunk. Whole warps make every call, and lanes with
-// no row or no columns say that they are not real.
+// A lane has four neighbouring columns, and half a warp one chunk. Whole warps make every call, and lanes
+// with no row or no columns say that they are not real.
 #pragma once
 
 #include "warp.h"
@@ -13,7 +13,8 @@ constexpr int kLaneColumns = 4, kChunkLanes = kChunk / kLaneColumns;
 DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
 DEVICE float4 scaled_onto(float4 x, float factor, float4 base) {
-    return {fmaf(x.x, factor, base.x), fmaf(x.y, factor, base.y), fmaf(x.z, factor, base.z), fmaf(x.w, factor, base.w)};
+    return {fmaf(x.x, factor, base.x), fmaf(x.y, factor, base.y), fmaf(x.z, factor, base.z),
+            fmaf(x.w, factor, base.w)};
 }
 
 class Columns {
@@ -21,7 +22,8 @@ public:
     DEVICE Columns(const Output& output, int column)
         : output_(output),
           column_(column),
-          gain_(output.gain && column < output.stride ? as<float4>(output.gain + column) : float4{1, 1, 1, 1}) {}
+          gain_(output.gain && column < output.stride ? as<float4>(output.gain + column)
+                                                      : float4{1, 1, 1, 1}) {}
 
     DEVICE float4 held(size_t row, bool real) const {
         return real ? as<float4>(output_.values + row * output_.stride + column_) : float4{};
@@ -31,7 +33,8 @@ public:
         const size_t at = row * output_.stride + column_;
         if (real && output_.values) as<float4>(output_.values + at) = x;
         if (real && output_.operand)
-            as<uint2>(output_.operand + at) = {to_pair(x.x * gain_.x, x.y * gain_.y), to_pair(x.z * gain_.z, x.w * gain_.w)};
+            as<uint2>(output_.operand + at) = {to_pair(x.x * gain_.x, x.y * gain_.y),
+                                               to_pair(x.z * gain_.z, x.w * gain_.w)};
         if (!output_.squares) return;
         const float sum = sum_lanes<1, kChunkLanes>(fmaf(x.x, x.x, x.y * x.y) + fmaf(x.z, x.z, x.w * x.w));
         if (real && lane() % kChunkLanes == 0) output_.squares[at / kChunk] = sum;
@@ -100,8 +103,8 @@ DEVICE void activate(float4 (&values)[N], Activation activation, bool gated) {
     }
 }
 
-// Ends a product for N rows that are `row_step` apart. It is made before their sums are known, so that its loads
-// are on their way meanwhile.
+// Ends a product for N rows that are `row_step` apart. It is made before their sums are known, so that its
+// loads are on their way meanwhile.
 template <int N>
 class Ending {
 public:
@@ -125,7 +128,9 @@ public:
     DEVICE void finish(float4 (&x)[N], Unit unit_of) const {
         if (op_.update) {
             UNROLL for (int n = 0; n < N; ++n)
-                if (real(n)) x[n] = x[n] + as<float4>(op_.update + size_t(row(n)) * op_.matrix.tiles * kChunk + column_);
+                if (real(n))
+                    x[n] =
+                        x[n] + as<float4>(op_.update + size_t(row(n)) * op_.matrix.tiles * kChunk + column_);
         }
         UNROLL for (int n = 0; n < N; ++n)
             x[n] = scaled_onto(x[n], unit_of(n), bias_);

@@ -1,81 +1,107 @@
-// Which blocks a matrix product is cut into. The choice changes no bit of the result.
+// Which blocks a matrix product is cut into. The sizes were chosen on an H100.
+#include <bit>
+
 #include "product.h"
 
 namespace treadle::gpu {
 namespace {
 
+constexpr int kWantedBlocks = 400, kMostSplits = 8, kLeastSplitChunks = 2;
+// Memory would be idle at a product's end, and while attention runs. So much is fetched for later meanwhile.
+constexpr size_t kBytesAtEnd = 4 << 20, kBytesInAttention = 10 << 20;
+constexpr int kEarly = 0;
+constexpr int kPlainKind = 0, kPackedKind = 0;
+
 __device__ bool compiled_with_groups = kHasGroups;
 
 template <class Block>
 __global__ void __launch_bounds__(Block::kThreads, Block::kBlocksAtOnce)
-    product(const Step* step, const __grid_constant__ Product op, const __grid_constant__ Plan plan, const Bands experts) {
+    product(const Step* step, const __grid_constant__ Product op, const __grid_constant__ Plan plan,
+            const Bands experts) {
     if constexpr (kHasGroups || !Block::kGrouped) {
         Band band{0, int(blockIdx.x) * Block::kRows, step->rows[op.phase]};
         if (experts.bands) await_previous(false), band = experts.bands[blockIdx.x];
-        if (band.first < band.end) Block(op, plan, experts.bands ? experts.matrices[band.expert] : op.matrix.data, band.first, band.end).run();
+        if (band.first >= band.end) return;
+        const uint8_t* weights = experts.bands ? experts.matrices[band.expert] : op.matrix.data;
+        Block(op, plan, weights, band.first, band.end).run();
     }
 }
 
-// Enough splits that one row keeps a large GPU busy. They fix the order of the sums, so only the shape counts.
+// Enough splits that one row keeps a large GPU busy. They fix the order of the sums, so only the shape
+// counts.
 int split_chunks(const Matrix& matrix) {
-    const int wanted = knob("WANT", 400), least = knob("LEAST", 8);
-    int splits = 1;
-    while (splits < knob("MOST", 8) && 2 * splits * matrix.tiles <= wanted && matrix.chunks >= 2 * splits * least) splits *= 2;
+    const int most = std::min({kMostSplits, kWantedBlocks / matrix.tiles, matrix.chunks / kLeastSplitChunks});
+    const int splits = std::bit_floor(unsigned(std::max(most, 1)));
     return divide_up(matrix.chunks, splits * kDeepestStage) * kDeepestStage;
 }
 
-// The start of what each block of a product will read, so many bytes in all.
-Ahead starts_of(const Matrix& matrix, size_t bytes) {
-    if (!matrix.data || !bytes) return {};
-    bytes = std::min(bytes, matrix.bytes());
-    if (knob("PATTERN", 0) == 0 || bytes == matrix.bytes()) return {matrix.data, unsigned(bytes / 2048), 1, 2048, 0, 2048};
-    const unsigned lines = matrix.tiles * (matrix.bits == 16 ? kChunk : 1), each = split_chunks(matrix), splits = divide_up(matrix.chunks, each);
-    const unsigned chunk_bytes = matrix.bytes() / lines / matrix.chunks;
-    const unsigned chunks = std::min<unsigned>(bytes / lines / splits / chunk_bytes, matrix.chunks - (splits - 1) * each);
-    return {matrix.data, chunks ? lines * splits : 0, splits, matrix.chunks * chunk_bytes, each * chunk_bytes, chunks * chunk_bytes};
-}
+Bytes start_of(const Matrix& matrix, size_t bytes) { return {matrix.data, std::min(bytes, matrix.bytes())}; }
 
 // Blocks that read the same weights are neighbours, so that they meet them in the L2 cache.
 template <class Block>
-bool start_blocks(const Product& op, const Bands& experts, Launch launch) {
-    const int bands = experts.bands ? experts.count : divide_up(launch.rows[op.phase], Block::kRows);
+void start_blocks(const Product& op, const Bands& experts, Launch launch) {
     const Matrix& matrix = op.matrix;
-    Plan plan{split_chunks(matrix), false, launch.scratch, {}, {}, knob("FLAGS", 0)};
-    const int across = divide_up(matrix.tiles, Block::kTiles), blocks = bands * across;
-    const int splits = divide_up(matrix.chunks, plan.split_chunks);
-    const bool fits = size_t(blocks) * splits * Block::kSumsFloats <= launch.scratch.floats && blocks <= launch.scratch.counts;
-    const dim3 grid(bands, across, (fits || launch.has_clusters) && knob("SPLIT", Block::kRows <= 64 || 2 * blocks <= launch.multiprocessors) ? splits : 1);
+    const int bands = experts.bands ? experts.count : divide_up(launch.rows[op.phase], Block::kRows);
+    dim3 grid(bands, divide_up(matrix.tiles, Block::kTiles));
+    Plan plan{split_chunks(matrix), false, launch.scratch};
+    plan.releases_early = kEarly >> (op.follows_attention ? 1 : op.gated ? 2 : op.accumulate ? 3 : 0) & 1;
+
+    // Adding the sums of several blocks costs more the larger they are.
+    const int blocks = grid.x * grid.y, splits = divide_up(matrix.chunks, plan.split_chunks);
+    const bool pays = Block::kBlocksAtOnce > 1 ? blocks <= kWantedBlocks : 3 * blocks <= launch.multiprocessors;
+    const bool fits = size_t(blocks) * splits * Block::kSumsFloats <= launch.scratch.floats &&
+                      blocks <= launch.scratch.counts;
+    if (pays && (launch.has_clusters || fits)) grid.z = splits;
     if (launch.has_clusters) launch.cluster = grid.z, plan.clustered = grid.z > 1;
-    if (bands == 1 && matrix.data) {
-        launch.streamed = matrix.data, launch.streamed_bytes = matrix.bytes();
-        plan.after = starts_of(op.next, size_t(knob("TAIL", 0)) << 20);
-        if (op.follows_attention) plan.before = starts_of(matrix.bytes() < 12e6 ? op.next : matrix, size_t(knob("AHEAD", 16)) << 20);
+
+    if (bands == 1 && !experts.bands) {
+        launch.read_once = start_of(matrix, launch.most_read_once);
+        plan.after = start_of(op.next, std::min(kBytesAtEnd, matrix.bytes()));
+        // Most of a small matrix is in the ring already.
+        if (op.follows_attention)
+            plan.before = start_of(matrix.bytes() < 12e6 ? op.next : matrix, kBytesInAttention);
     }
     start(product<Block>, grid, Block::kThreads, Block::kSharedBytes, launch, op, plan, experts);
-    return true;
-}
-
-// In tiles that a multiprocessor takes in turn.
-int longest_queue(const Matrix& matrix, int rows, int tiles_each, const Launch& launch) {
-    return divide_up(divide_up(rows, kHighestBand) * divide_up(matrix.tiles, tiles_each), launch.multiprocessors) * tiles_each;
 }
 
 template <int Bits>
-bool launch_product(const Product& op, int rows, const Bands& experts, const Launch& launch) {
-    constexpr int D = Bits == 16 ? 2 : 4;
-#ifdef VARIANTS
-#include "variants.inc"
-#endif
-    if (rows <= 8) return start_blocks<ProductBlock<Bits, 1, 8, 1, 1, D, Bits == 16 ? 4 : 3, Bits == 16 ? 3 : 5, false>>(op, experts, launch);
-    if (!launch.has_groups) {
-        if (rows <= 64) return start_blocks<ProductBlock<Bits, 1, 32, 1, 1, 2, 3, 3, false>>(op, experts, launch);
-        return start_blocks<ProductBlock<Bits, 2, 128, 1, 2, 1, 3, 1, false>>(op, experts, launch);
-    }
-    if (rows <= 32) return start_blocks<ProductBlock<Bits, 1, 32, 1, 1, 2, Bits == 16 ? 3 : 4, Bits == 16 ? 3 : 4, true>>(op, experts, launch);
-    if (rows <= 64) return start_blocks<ProductBlock<Bits, 1, 64, 1, 1, D / 2, Bits == 16 ? 4 : 3, 3, true>>(op, experts, launch);
-    if (Bits == 16 && 9 * longest_queue(op.matrix, rows, 3, launch) < 10 * longest_queue(op.matrix, rows, 2, launch))
-        return start_blocks<ProductBlock<16, 3, 128, 3, 1, 1, 5, 1, true>>(op, experts, launch);
-    return start_blocks<ProductBlock<Bits, 2, 128, 2, 1, D / 2, Bits == 16 ? 6 : 4, 1, true>>(op, experts, launch);
+void launch_product(const Product& op, int rows, const Bands& experts, const Launch& launch) {
+    constexpr bool kPlain = Bits == 16;
+    constexpr int kDepth = kPlain ? 1 : 2;
+    constexpr int kKind = kPlain ? kPlainKind : kPackedKind;
+    // Tiles and rows; groups across and down; a stage's chunks; stages; blocks at once; Hopper's arithmetic.
+    using Few = ProductBlock < Bits, 1, 8, 1, 1,
+          kPlain&& kKind<2 ? 2 : 4,
+                         kKind == 2               ? 2
+                         : (kKind == 0) == kPlain ? 4
+                                                  : 3,
+                         kPlain       ? (kKind == 1 ? 4 : 3)
+                         : kKind == 0 ? 5
+                         : kKind == 1 ? 4
+                                      : 6,
+                         false>;
+    using Some = ProductBlock<Bits, 1, 32, 1, 1, 2, 3, 3, false>;
+    using Many = ProductBlock<Bits, 2, 128, 1, 2, 1, 3, 1, false>;
+    using Grouped32 = ProductBlock<Bits, 1, 32, 1, 1, 2, kPlain ? 3 : 4, kPlain ? 3 : 4, true>;
+    using Grouped64 = ProductBlock<Bits, 1, 64, 1, 1, kDepth, kPlain ? 4 : 3, 3, true>;
+    using Deep64 = ProductBlock<Bits, 1, 64, 1, 1, 2 * kDepth, kPlain ? 6 : 4, 1, true>;
+    using Wide64 = ProductBlock<Bits, 2, 64, 2, 1, kPlain ? 1 : 4, kPlain ? 8 : 3, 1, true>;
+    using Wide128 = ProductBlock<Bits, 2, 128, 2, 1, kDepth, kPlain ? 6 : 4, 1, true>;
+    using Widest128 = ProductBlock<16, 3, 128, 3, 1, 1, 5, 1, true>;
+
+    const auto waves = [&](int tiles, int height) {
+        return divide_up(divide_up(op.matrix.tiles, tiles) * divide_up(rows, height), launch.multiprocessors);
+    };
+    if (rows <= kLowBand) start_blocks<Few>(op, experts, launch);
+    else if (!launch.has_groups && rows <= 64) start_blocks<Some>(op, experts, launch);
+    else if (!launch.has_groups) start_blocks<Many>(op, experts, launch);
+    else if (rows <= kHighBand) start_blocks<Grouped32>(op, experts, launch);
+    else if (rows <= 64) start_blocks<Grouped64>(op, experts, launch);
+    else if (!experts.bands && waves(1, 64) == 1) start_blocks<Deep64>(op, experts, launch);
+    else if (!experts.bands && waves(2, 64) == 1) start_blocks<Wide64>(op, experts, launch);
+    // Half as much again to do in a wave, and a tenth faster at it.
+    else if (kPlain && 27 * waves(3, 128) < 20 * waves(2, 128)) start_blocks<Widest128>(op, experts, launch);
+    else start_blocks<Wide128>(op, experts, launch);
 }
 
 }  // namespace
@@ -86,7 +112,9 @@ void launch(const Product& op, const Launch& launch) {
 }
 
 void launch_bands(const Product& op, const Bands& experts, int height, const Launch& launch) {
-    with_bits(op.matrix.bits, [&](auto bits) { launch_product<decltype(bits)::value>(op, height, experts, launch); });
+    if (op.matrix.bits == 16) launch_product<16>(op, height, experts, launch);
+    else if (op.matrix.bits == 8) launch_product<8>(op, height, experts, launch);
+    else launch_product<4>(op, height, experts, launch);
 }
 
 bool runs_groups() {

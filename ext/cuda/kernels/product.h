@@ -1,9 +1,9 @@
 // One block of a matrix product on tensor cores. Tiles of weights and chunks of rows pass through a ring of
 // stages in shared memory.
 //
-// A matrix's shape cuts its inputs into splits. Each is summed from zero, in order, and the splits are added in
-// order. So the bits are the same whether one block takes them all, or each has a block and the last to finish
-// adds them.
+// A matrix's shape cuts its inputs into splits. Each is summed from zero, in order, and the splits are added
+// in order. So the bits are the same whether one block takes them all, or each has a block and the last to
+// finish adds them.
 #pragma once
 
 #include "feeds.h"
@@ -15,28 +15,24 @@ namespace treadle::gpu {
 constexpr int kGroupThreads = kTilePanels * kLanes;
 constexpr int kDeepestStage = 4;  // splits are multiples of so many chunks
 
-// Runs of bytes to bring into the L2 cache, so many in each of some lines.
-struct Ahead {
-    const uint8_t* data;
-    unsigned count, per_line, line_stride, run_stride, bytes;
-};
-
 struct Plan {
     int split_chunks;
-    bool clustered;   // the blocks of a tile's splits are a cluster
-    Scratch scratch;  // where they meet otherwise
-    Ahead before, after;  // what to fetch while memory would be idle, at this kernel's start and at its end
-    int flags;
+    bool clustered;       // the blocks of a tile's splits are a cluster
+    Scratch scratch;      // where they meet otherwise
+    Bytes before, after;  // what to fetch while memory would be idle, at this kernel's start and at its end
+    bool releases_early;
 };
 
-// The block's groups of four warps are so many across its tiles, and so many down its rows. A stage is `Depth`
-// chunks. With `Grouped` the arithmetic is Hopper's.
-template <int Bits, int Tiles, int Rows, int Across, int Down, int Depth, int Stages, int AtOnce, bool Grouped>
+// The block's groups of four warps are so many across its tiles, and so many down its rows. A stage is
+// `Depth` chunks. With `Grouped` the arithmetic is Hopper's.
+template <int Bits, int Tiles, int Rows, int Across, int Down, int Depth, int Stages, int AtOnce,
+          bool Grouped>
 class ProductBlock {
     static constexpr int kOwnTiles = Tiles / Across, kBands = Rows / Down / kBand;
     static constexpr int kTileBytes = Weights<Bits>::kTileBytes, kInputBytes = Depth * Rows * kLineBytes;
     static constexpr int kAlignment = Grouped ? 1024 : 128;
-    static constexpr int kStageBytes = divide_up(kInputBytes + Depth * Tiles * kTileBytes, kAlignment) * kAlignment;
+    static constexpr int kStageBytes =
+        divide_up(kInputBytes + Depth * Tiles * kTileBytes, kAlignment) * kAlignment;
     // Large products go on with one stage while they wait for the next.
     static constexpr int kLag = Grouped && Bits == 16 && Stages > 4 && Rows >= 64, kAhead = Stages - 1 - kLag;
     static constexpr int kSumsStride = Tiles * kChunk + 4;  // the padding spreads rows over the banks
@@ -49,7 +45,8 @@ public:
     static constexpr int kSharedBytes = kRingBytes + (Rows + 1) * sizeof(float);
     static constexpr bool kGrouped = Grouped;
 
-    DEVICE ProductBlock(const Product& op, const Plan& plan, const uint8_t* weights, int first_row, int end_row)
+    DEVICE ProductBlock(const Product& op, const Plan& plan, const uint8_t* weights, int first_row,
+                        int end_row)
         : op_(op),
           plan_(plan),
           first_row_(first_row),
@@ -64,7 +61,7 @@ public:
         UNROLL for (int slot = 0; slot < kAhead; ++slot)
             if (first_ + slot * Depth < end_) copy_weights(slot, first_ + slot * Depth);
         prefetch_share(plan_.before);
-        await_previous(plan_.flags & 2);
+        await_previous(plan_.releases_early);
         UNROLL for (int slot = 0; slot < kAhead; ++slot) {
             if (first_ + slot * Depth < end_) copy_inputs(slot, first_ + slot * Depth);
             commit_copies();
@@ -78,7 +75,8 @@ public:
             Sums sums = {};
             add_chunks(sums, first, min(first + plan_.split_chunks, end_));
             UNROLL for (int i = 0; i < kOwnTiles * kBands; ++i)
-                totals[i / kBands][i % kBands] = totals[i / kBands][i % kBands] + sums[i / kBands][i % kBands];
+                totals[i / kBands][i % kBands] =
+                    totals[i / kBands][i % kBands] + sums[i / kBands][i % kBands];
         }
         await_copies<0>();
 
@@ -97,7 +95,8 @@ public:
         if constexpr (kRowsTogether == 1) {
             finish(early, sums);
         } else {
-            _Pragma("unroll 1") for (int first = 0; first < rows_; first += kRowsTogether * row_step()) finish(ending(first, rows_), sums);
+            _Pragma("unroll 1") for (int first = 0; first < rows_; first += kRowsTogether * row_step())
+                finish(ending(first, rows_), sums);
         }
         if (plan_.clustered) meet_cluster<false>();  // the others may still be reading this block's sums
     }
@@ -119,10 +118,13 @@ private:
     DEVICE void copy_inputs(int slot, int chunk) { inputs_.copy(stage(slot), end_ - chunk); }
     DEVICE void copy_weights(int slot, int chunk) { weights_.copy(stage(slot) + kInputBytes, end_ - chunk); }
 
-    DEVICE static void prefetch_share(const Ahead& ahead) {
+    // A warp asks for its lanes' runs one after another, so they are dealt to the blocks and warps first.
+    DEVICE static void prefetch_share(Bytes bytes) {
+        constexpr unsigned kRun = 4096;
         const unsigned blocks = gridDim.y * gridDim.z, block = blockIdx.z * gridDim.y + blockIdx.y;
-        _Pragma("unroll 1") for (unsigned run = (lane() * (kThreads / kLanes) + warp()) * blocks + block; run < ahead.count; run += kThreads * blocks)
-            prefetch(ahead.data + size_t(run / ahead.per_line) * ahead.line_stride + run % ahead.per_line * ahead.run_stride, ahead.bytes);
+        const unsigned own = (lane() * (kThreads / kLanes) + warp()) * blocks + block;
+        _Pragma("unroll 1") for (unsigned run = own; run < bytes.count / kRun; run += kThreads * blocks)
+            prefetch(bytes.data + run * kRun, kRun);
     }
 
     DEVICE void share_units() const {
@@ -131,7 +133,8 @@ private:
         float own[kPasses];
         norm_units(op_, first_row_ + row, kAtOnce, first_row_ + rows_, own);
         UNROLL for (int pass = 0; pass < kPasses; ++pass)
-            if (lane() % kNormLanes == 0 && row + pass * kAtOnce < Rows) units()[row + pass * kAtOnce] = own[pass];
+            if (lane() % kNormLanes == 0 && row + pass * kAtOnce < Rows)
+                units()[row + pass * kAtOnce] = own[pass];
     }
 
     DEVICE void add_chunks(Sums& sums, int first, int end) {
@@ -183,7 +186,8 @@ private:
             if (Bits < 16) weights.read(codes), pin(weights.steps), begin_group_products();
             UNROLL for (int step = 0; step < kSteps; ++step) {
                 const int at = 2 * step * kPiece;
-                if constexpr (Bits == 16) group_mma<kBands>(sums[tile], InShared(codes) + at, InShared(inputs) + at);
+                if constexpr (Bits == 16)
+                    group_mma<kBands>(sums[tile], InShared(codes) + at, InShared(inputs) + at);
                 else group_mma<kBands>(sums[tile], weights.steps[step], InShared(inputs) + at);
             }
         }
@@ -198,7 +202,8 @@ private:
             const int tile = i / kBands, band = i % kBands;
             float* at = target + band * kBand * kSumsStride + tile * kChunk;
             const float4 x = Bits == 16 ? sums[tile][band] : scaled_onto(sums[tile][band], kPackedUnit, {});
-            if (row + band * kBand < rows_) at[0] = x.x, at[8] = x.z, at[kSumsStride] = x.y, at[kSumsStride + 8] = x.w;
+            if (row + band * kBand < rows_)
+                at[0] = x.x, at[8] = x.z, at[kSumsStride] = x.y, at[kSumsStride + 8] = x.w;
         }
     }
 
@@ -226,7 +231,8 @@ private:
                 UNROLL for (int i = 0; i < kTogether * N; ++i) {
                     const int split = first + i / N;
                     const float* part = plan_.clustered ? in_block(sums, split) : sums + split * kSumsFloats;
-                    parts[i] = ending.real(i % N) && split < int(gridDim.z) ? as<float4>(part + at(i % N)) : float4{};
+                    parts[i] = ending.real(i % N) && split < int(gridDim.z) ? as<float4>(part + at(i % N))
+                                                                            : float4{};
                 }
                 UNROLL for (int i = 0; i < kTogether * N; ++i)
                     x[i % N] = x[i % N] + parts[i];
@@ -239,7 +245,9 @@ private:
     const Plan& plan_;
     const int first_row_, rows_, first_tile_, first_, end_;
     PlainFeed<Rows, Depth, kThreads> inputs_;
-    std::conditional_t<Bits == 16, PlainFeed<Tiles * kChunk, Depth, kThreads>, PackedFeed<Tiles, kTileBytes, Depth, kThreads>> weights_;
+    std::conditional_t<Bits == 16, PlainFeed<Tiles * kChunk, Depth, kThreads>,
+                       PackedFeed<Tiles, kTileBytes, Depth, kThreads>>
+        weights_;
     int slot_ = 0;
     bool released_ = false;
 };

@@ -27,7 +27,9 @@ __global__ void gather(const Step* step, const Gather op) {
     await_previous();
     const bool real = column < op.output.stride;
     const auto at = [&](int i) { return widen(op, source, column + i); };
-    columns.emit(row, real, scaled_onto({at(0), at(1), at(2), at(3)}, op.scale, columns.held(row, real && op.accumulate)));
+    columns.emit(
+        row, real,
+        scaled_onto({at(0), at(1), at(2), at(3)}, op.scale, columns.held(row, real && op.accumulate)));
 }
 
 constexpr int kRowsFinished = 4;  // by each block
@@ -57,7 +59,8 @@ __global__ void unpack(const Step*, const Matrix matrix, Bf16* rows) {
     weights.read(matrix.data + (tile * matrix.chunks + chunk) * Weights<Bits>::kTileBytes);
     Bf16* own = rows + (tile * kChunk + warp() * kPanel + quad()) * inputs + chunk * kChunk + 2 * member();
     UNROLL for (int i = 0; i < 4 * kSteps; ++i)
-        as<uint32_t>(own + i % 2 * 8 * inputs + i / 2 * 8) = scale_and_shift(word_of(weights.steps[i / 4], i % 4), to_pair(kPackedUnit, 0));
+        as<uint32_t>(own + i % 2 * 8 * inputs + i / 2 * 8) =
+            scale_and_shift(word_of(weights.steps[i / 4], i % 4), to_pair(kPackedUnit, 0));
 }
 
 }  // namespace
@@ -69,18 +72,21 @@ int compiled_architecture() {
 }
 
 void launch(const Gather& op, const Launch& launch) {
-    start(gather, dim3(launch.rows[op.phase], divide_up(op.output.stride, kBlockColumns)), kThreads, 0, launch, op);
+    start(gather, dim3(launch.rows[op.phase], divide_up(op.output.stride, kBlockColumns)), kThreads, 0,
+          launch, op);
 }
 
 void launch_finish(const Product& op, const Bf16* sums, const Launch& launch) {
     if (op.update) launch_adapters(op, launch);
-    const dim3 grid(divide_up(launch.rows[op.phase], kRowsFinished), divide_up(op.matrix.tiles * kChunk, kBlockColumns));
+    const dim3 grid(divide_up(launch.rows[op.phase], kRowsFinished),
+                    divide_up(op.matrix.tiles * kChunk, kBlockColumns));
     start(finish_sums, grid, kThreads, 0, launch, op, sums);
 }
 
 void launch_unpack(const Matrix& matrix, Bf16* rows, const Launch& launch) {
     require(matrix.bits < 16, "only packed weights are unpacked");
-    start(matrix.bits == 8 ? unpack<8> : unpack<4>, dim3(matrix.chunks, matrix.tiles), kTilePanels * kLanes, 0, launch, matrix, rows);
+    start(matrix.bits == 8 ? unpack<8> : unpack<4>, dim3(matrix.chunks, matrix.tiles), kTilePanels * kLanes,
+          0, launch, matrix, rows);
 }
 
 }  // namespace treadle::gpu

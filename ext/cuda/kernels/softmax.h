@@ -42,7 +42,7 @@ public:
     DEVICE void write(const Output& output, size_t at, int width, bool rotated, bool real) {
         const float inverse = 1 / whole_.total;
         UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
-            float(&x)[8] = x_[chunk];
+            float (&x)[8] = x_[chunk];
             UNROLL for (int i = 0; i < 8; ++i)
                 x[i] *= inverse;
             if (rotated) rotate(x);

@@ -4,9 +4,8 @@
 // inputs further on. A packed panel has each lane's codes in that order, stored [piece][lane], and then for
 // each quad the bfloat16 scale and shift of its two outputs.
 //
-// A code is unsigned, and is only masked out of its word. Read as a subnormal bfloat16 it is then a tiny
-// multiple of itself, which the scale makes up for as far as its range allows: scale * code + shift is the
-// weight over `kPackedUnit`.
+// The scale makes up for the smallness of `codes_of` as far as its range allows, so that scale * code + shift
+// is the weight over `kPackedUnit`.
 #pragma once
 
 #include "lines.h"
@@ -28,7 +27,8 @@ struct Weights {
         const int panel = warp() % kTilePanels;
         if constexpr (Bits == 16) {
             UNROLL for (int step = 0; step < kSteps; ++step)
-                steps[step] = load_matrices(tile + place(kChunk, 8, panel * kPanel + lane() % 16, 2 * step + lane() / 16));
+                steps[step] = load_matrices(
+                    tile + place(kChunk, 8, panel * kPanel + lane() % 16, 2 * step + lane() / 16));
         } else {
             constexpr int kPairs = 16 / Bits;  // in a word
             const uint8_t* codes = tile + panel * kPanelBytes;
@@ -38,21 +38,13 @@ struct Weights {
             const uint2 factors = as<uint2>(codes + kCodeBytes + quad() * 8);
             const auto pair = [&](int index) {
                 const uint32_t word = word_of(pieces[index / kPairs / 4], index / kPairs % 4);
-                const uint32_t byte = index % kPairs / (kPairs / 2) ? word >> 8 : word;
-                const uint32_t mask = Bits == 8 ? 0x00ff00ff : index % 2 ? 0x00f000f0 : 0x000f000f;
-                return scale_and_shift(byte & mask, index % 2 ? factors.y : factors.x);
+                return scale_and_shift(codes_of<Bits>(word, index % kPairs),
+                                       index % 2 ? factors.y : factors.x);
             };
             UNROLL for (int step = 0; step < kSteps; ++step)
                 steps[step] = {pair(4 * step), pair(4 * step + 1), pair(4 * step + 2), pair(4 * step + 3)};
         }
     }
 };
-
-template <class Body>
-void with_bits(int bits, Body body) {
-    if (bits == 16) body(std::integral_constant<int, 16>());
-    else if (bits == 8) body(std::integral_constant<int, 8>());
-    else body(std::integral_constant<int, 4>());
-}
 
 }  // namespace treadle::gpu

@@ -30,10 +30,12 @@ using cudaGraphExec_t = struct CUgraphExec_st*;
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum {
     cudaAccessPropertyStreaming,
+    cudaDevAttrMaxAccessPolicyWindowSize,
     cudaDevAttrMultiProcessorCount,
     cudaEventDefault,
     cudaFuncAttributeMaxDynamicSharedMemorySize,
     cudaFuncAttributePreferredSharedMemoryCarveout,
+    cudaSharedmemCarveoutMaxShared,
     cudaStreamCaptureModeRelaxed,
     cudaStreamNonBlocking,
 };

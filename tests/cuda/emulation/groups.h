@@ -1,4 +1,5 @@
-// In place of ext/cuda/ptx_groups.h. A product is done as late as may be, so that a wait that is missing shows.
+// In place of ext/cuda/ptx_groups.h. A product is done as late as may be, so that a wait that is missing
+// shows.
 #pragma once
 
 #include <deque>
@@ -22,7 +23,8 @@ struct InShared {
         return *reinterpret_cast<const uint16_t*>(shared_memory() + (address ^ (address >> 3 & 0x70)));
     }
     uint32_t pair(int line, int element, bool transposed = false) const {
-        return transposed ? at(element, line) | at(element + 1, line) << 16 : at(line, element) | at(line, element + 1) << 16;
+        return transposed ? at(element, line) | at(element + 1, line) << 16
+                          : at(line, element) | at(line, element + 1) << 16;
     }
 };
 
@@ -35,11 +37,14 @@ struct GroupProduct {
     bool transposed;
 
     void run() {
-        const int quad = threadIdx.x % 32 / 4, k = threadIdx.x % 4 * 2, line = threadIdx.x / 32 % 4 * 16 + quad;
+        const int quad = threadIdx.x % 32 / 4, k = threadIdx.x % 4 * 2,
+                  line = threadIdx.x / 32 % 4 * 16 + quad;
         if (shared_a)
-            a = {shared_a->pair(line, k), shared_a->pair(line + 8, k), shared_a->pair(line, k + 8), shared_a->pair(line + 8, k + 8)};
+            a = {shared_a->pair(line, k), shared_a->pair(line + 8, k), shared_a->pair(line, k + 8),
+                 shared_a->pair(line + 8, k + 8)};
         for (int band = 0; band < bands; ++band)
-            mma(sums[band], a, {b.pair(8 * band + quad, k, transposed), b.pair(8 * band + quad, k + 8, transposed)});
+            mma(sums[band], a,
+                {b.pair(8 * band + quad, k, transposed), b.pair(8 * band + quad, k + 8, transposed)});
     }
 };
 
@@ -54,7 +59,10 @@ inline void begin_group_products() {
     if (emulation::architecture() != 90 || blockDim.x % 128) emulation::fail("there is no group of warps");
 }
 
-inline void commit_group_products() { committed[emulation::thread_in_cluster()].push_back(std::exchange(uncommitted[emulation::thread_in_cluster()], {})); }
+inline void commit_group_products() {
+    committed[emulation::thread_in_cluster()].push_back(
+        std::exchange(uncommitted[emulation::thread_in_cluster()], {}));
+}
 
 template <int Unfinished>
 void await_group_products() {

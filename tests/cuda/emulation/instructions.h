@@ -37,6 +37,13 @@ inline int __float2int_rn(float x) {
 inline float __fdividef(float a, float b) { return a * (1 / b); }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t choice) {
+    uint32_t result = 0;
+    for (int i = 0; i < 4; ++i)
+        result |= ((uint64_t(high) << 32 | low) >> 8 * (choice >> 4 * i & 7) & 0xff) << 8 * i;
+    return result;
+}
+
 namespace treadle::gpu {
 
 using emulation::commit_copies, emulation::shared_memory;
@@ -89,19 +96,13 @@ inline uint32_t nearest_bf16(double x) {
     return nearest_bf16(first) | nearest_bf16(second) << 16;
 }
 
-[[gnu::noinline]] inline uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+[[gnu::noinline]] inline uint32_t scale_and_shift(uint32_t a, uint32_t factors) {
+    const auto part = [](uint32_t pair, int shift) { return double(__uint_as_float(pair >> shift << 16)); };
     const auto fused = [&](int shift) {
-        const auto part = [&](uint32_t pair) { return double(__uint_as_float(pair >> shift << 16)); };
-        return nearest_bf16(part(a) * part(b) + part(c)) << shift;
+        return nearest_bf16(part(a, shift) * part(factors, 0) + part(factors, 16)) << shift;
     };
     return fused(0) | fused(16);
 }
-
-inline uint32_t scale_and_shift(uint32_t a, uint32_t factors) {
-    return fma_pairs(a, (factors & 0xffff) * 0x10001, (factors >> 16) * 0x10001);
-}
-
-inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) | bits; }
 
 inline float from_half(uint16_t bits) {
     const int exponent = bits >> 10 & 31, fraction = bits & 1023;

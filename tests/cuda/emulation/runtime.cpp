@@ -115,7 +115,8 @@ EXPORTED size_t emulated_used_bytes(int device) {
 int emulation::architecture() { return emulated.architecture; }
 
 cudaError_t emulation::allow_shared_memory(const void* kernel, int bytes) {
-    if (size_t(bytes) > (emulated.architecture == 90 ? kMostOnHopper : kMostShared)) return "invalid argument";
+    if (size_t(bytes) > (emulated.architecture == 90 ? kMostOnHopper : kMostShared))
+        return "invalid argument";
     allowed_shared[{current_device, kernel}] = bytes;
     return cudaSuccess;
 }
@@ -133,11 +134,14 @@ cudaError_t emulation::launch(const cudaLaunchConfig_t& config, const void* kern
         return "invalid argument";
     int cluster = 1;
     for (const auto& [id, value] : std::span(config.attrs, config.numAttrs)) {
-        if (id != cudaLaunchAttributeAccessPolicyWindow && emulated.architecture < 90) return "operation not supported";
+        if (id != cudaLaunchAttributeAccessPolicyWindow && emulated.architecture < 90)
+            return "operation not supported";
         if (id == cudaLaunchAttributeClusterDimension) cluster = value.clusterDim.z;
     }
     if (cluster > kMostInCluster || grid.z % cluster) return "invalid cluster size";
-    const auto whole = [=, bytes = config.dynamicSmemBytes] { run_grid(grid, cluster, threads, bytes, thread); };
+    const auto whole = [=, bytes = config.dynamicSmemBytes] {
+        run_grid(grid, cluster, threads, bytes, thread);
+    };
     if (config.stream && config.stream->capture) config.stream->capture->kernels.push_back(whole);
     else run({whole});
     return cudaSuccess;
@@ -155,8 +159,9 @@ cudaError_t cudaSetDevice(int device) {
     return current_device = device, cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, int, int) {
-    return *value = emulated.multiprocessors, cudaSuccess;
+cudaError_t cudaDeviceGetAttribute(int* value, int attribute, int) {
+    return *value = attribute == cudaDevAttrMultiProcessorCount ? emulated.multiprocessors : 1 << 20,
+           cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
