@@ -83,7 +83,6 @@ def workloads() -> dict[str, Workload]:
 
 
 def load_treadle(model: str, setting: str) -> Generate:
-    await_build()
     from treadle import Engine, Request, Sampling
 
     engine = Engine(
@@ -173,10 +172,13 @@ def measure(setting: str, model: str) -> dict[str, float]:
     names = {"stored": ["single", "stress", "prefill"], "q4": ["single"], "fast": ["prefill"]}
     chosen = [workloads()[name] for name in names.get(setting, ["stress"])]
     with holding("gpu", alone=False):
+        if setting in names:
+            await_build()
+        started = time.perf_counter()
         generate = (load_treadle if setting in names else load_transformers)(model, setting)
+        figures = {"load s": time.perf_counter() - started}  # beside other work
         for work in chosen:
             generate(replace(work, prompts=[[token + 1 for token in prompt] for prompt in work.prompts]))
-    figures = {}
     with holding("gpu", alone=True):
         for work in chosen:
             started = time.perf_counter()

@@ -8,8 +8,8 @@
 namespace treadle::gpu {
 namespace {
 
-// A span with more queries than this has enough tasks without dividing its history.
-constexpr int kMostQueriesToSplit = queries_of(kWide);
+// A span with more rows and more queries than these has enough tasks without dividing its history.
+constexpr int kMostRowsToSplit = 16, kMostQueriesToSplit = queries_of(kWide);
 // Up to this many, merging records would take longer than dividing the history saves.
 constexpr int kMostSplitsAlone = 2;
 constexpr int kSplitTokens = kSplitPages * kPageTokens;
@@ -81,7 +81,7 @@ int Batch::append(std::span<const T> items) {
 
 void Batch::add_tasks(const Span& span, int first_row, int sharers, int records, int most_splits) {
     const int rows = int(span.tokens.size());
-    const Breadth breadth = rows * sharers > kMostQueriesToSplit ? kWide : kNarrow;
+    const Breadth breadth = rows > kMostRowsToSplit && rows * sharers > kMostQueriesToSplit ? kWide : kNarrow;
     for (int row = 0, count; row < rows; row += count) {
         const int position = span.start + row, splits = position / kSplitTokens + 1;
         count = std::min(rows - row, kPageTokens - position % kPageTokens);

@@ -49,7 +49,7 @@ class Sizes:
         self.logits = 4 * rows * widths.pop(LOGITS)
         # At most two copies of a buffer, each with four bytes of value, two of operand and some of squares.
         self.buffers = rows * (13 * sum(widths.values()) + 2 * attention.heads * cache.padded_width)
-        self.buffers += 4 * RECORDS * attention.kv_heads * (cache.record_floats + 1)
+        self.buffers += 4 * RECORDS * attention.heads * (cache.record_floats + 1)
         mixtures = [op for op in program.ops if isinstance(op, Experts)]
         self.buffers += rows * max((op.chosen * slot_bytes(op, shapes) for op in mixtures), default=0)
         if options.prefill == "fast":

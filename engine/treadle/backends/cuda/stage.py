@@ -32,7 +32,7 @@ from treadle.backends.program import (
     bias_of,
 )
 
-# For each KV head, how many sums over a split a step can keep apart. Products keep theirs in the same memory.
+# For each query head, how many sums over a split a step can keep apart. Products keep theirs in the same memory.
 # Work that finds no room is not divided, which is slower and gives the same bits.
 RECORDS = 4096
 
@@ -90,9 +90,9 @@ class Stage:
             rows=rows,
             pages=len(cache),
             vocabulary=program.buffers[LOGITS],
-            records=RECORDS,
-            sums=buffer("records", RECORDS, attention.kv_heads, shape.record_floats),
-            arrivals=buffer("arrivals", RECORDS, attention.kv_heads, dtype=torch.int32, zeroed=True),
+            records=RECORDS * attention.heads // attention.kv_heads,
+            sums=buffer("records", RECORDS, attention.heads, shape.record_floats),
+            arrivals=buffer("arrivals", RECORDS, attention.heads, dtype=torch.int32, zeroed=True),
             overlaps=os.environ.get("TREADLE_CUDA_OVERLAP") != "0",
         )
         # One entry for each of the runner's ops: what fast prefill needs to do it otherwise, if it can.
