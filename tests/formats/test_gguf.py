@@ -19,6 +19,7 @@ from tiny_families import make_family
 from treadle import CheckpointError, Engine, Request
 from treadle.checkpoint import Checkpoint
 from treadle.checkpoint.formats.gguf.blocks import BLOCK_TYPES
+from treadle.checkpoint.formats.gguf.file import Header
 from treadle.models import build_program
 
 from .checks import IDS, SIZES, assert_runs_packed, assert_same_weights, logits, packed_weights
@@ -165,3 +166,34 @@ def test_a_damaged_file_opens_or_is_refused(source, tmp_path):
         path.write_bytes(whole[:place] + random.bytes(1) + whole[place + 1 :])
         with suppress(CheckpointError):
             program_of(path)
+
+
+@pytest.mark.parametrize(
+    ("after", "skip", "patch", "message"),
+    [
+        (b"GGUF", 0, struct.pack("<I", 4), "version 4 is not supported"),
+        (b"GGUF", 0, struct.pack(">I", 3), "is not supported, only 2 and 3"),
+        (b"tokenizer.ggml.tokens", 4, struct.pack("<I", 9), "a setting has the unknown type 9"),
+        (b"tokenizer.ggml.tokens", 16, struct.pack("<Q", 2**64 - 1), "its header has no end"),
+        (b"output_norm.weight", 0, struct.pack("<I", 2**32 - 1), "truncated or damaged"),
+        (b"output_norm.weight", 4, struct.pack("<Q", 0), "output_norm.weight has an impossible shape"),
+        (b"output_norm.weight", 12, struct.pack("<I", 99), "output_norm.weight has the unknown type 99"),
+        (b"output_norm.weight", 16, struct.pack("<Q", 0), "has an impossible shape or place"),
+        (b"output_norm.weight", 16, struct.pack("<Q", 2**64 - 1), "truncated or damaged"),
+    ],
+)
+def test_a_header_that_the_package_would_trust_is_refused(source, tmp_path, after, skip, patch, message):
+    path = write_gguf(source, tmp_path / "model.gguf", "F16")
+    whole = path.read_bytes()
+    place = whole.index(struct.pack("<Q", len(after)) + after) + 8 if after != b"GGUF" else 0
+    place += len(after) + skip
+    path.write_bytes(whole[:place] + patch + whole[place + len(patch) :])
+    with pytest.raises(CheckpointError, match=message):
+        program_of(path)
+
+
+def test_metadata_is_what_the_package_reads_unaided_and_may_hold_stray_bytes(source, tmp_path):
+    path = write_gguf(source, tmp_path / "model.gguf", "F16", {"general.name": "caf?", "tags": ["th?"]})
+    expected = {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
+    path.write_bytes(path.read_bytes().replace(b"caf?", b"caf\xe9", 1).replace(b"th?", b"th\xe9", 1))
+    assert Header(path).metadata == expected | {"general.name": "caf\ufffd", "tags": ["th\ufffd"]}

@@ -1,40 +1,21 @@
-"""A GGUF file's metadata and the places of its tensors.
-
-The `gguf` package names the types. Its own reader is not used: it makes two arrays for each token, which for
-Llama 3 takes 30 times as long and 600 MB, and it follows a damaged count until memory runs out.
-"""
+"""A GGUF file's metadata and the places of its tensors, as the `gguf` package reads them."""
 
 import math
-import mmap
-import struct
+from mmap import mmap
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, cast
 
 import numpy as np
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf.gguf_reader import READER_SUPPORTED_VERSIONS, GGUFReader, ReaderField
 from msgspec import Struct
 from numpy.typing import NDArray
 
 from treadle.checkpoint.files import reading
 from treadle.errors import CheckpointError
 
-VERSIONS = (2, 3)
-DEFAULT_ALIGNMENT = 32
-# Several times what the largest vocabularies need.
-MOST_HEADER_BYTES, MOST_VALUES, MOST_TENSORS = 64 << 20, 4 << 20, 1 << 16
-NUMBERS = {
-    GGUFValueType.UINT8: "B",
-    GGUFValueType.INT8: "b",
-    GGUFValueType.UINT16: "H",
-    GGUFValueType.INT16: "h",
-    GGUFValueType.UINT32: "I",
-    GGUFValueType.INT32: "i",
-    GGUFValueType.UINT64: "Q",
-    GGUFValueType.INT64: "q",
-    GGUFValueType.FLOAT32: "f",
-    GGUFValueType.FLOAT64: "d",
-    GGUFValueType.BOOL: "?",
-}
+# Several times what the largest models need.
+MOST_HEADER_BYTES, MOST_VALUES, MOST_ENTRIES = 64 << 20, 4 << 20, 1 << 16
 
 
 class Place(Struct, frozen=True):
@@ -58,69 +39,82 @@ class Place(Struct, frozen=True):
 
 class Header:
     def __init__(self, path: Path):
-        self._path, self._at, self._values_left = path, 4, MOST_VALUES
-        with reading(path), path.open("rb") as file:
+        with reading(path), path.open("rb") as file, np.errstate(over="raise"):
             if file.read(4) != b"GGUF":
                 raise CheckpointError(f"{path} is not a GGUF file")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as self._content:
-                self._end = min(len(self._content), MOST_HEADER_BYTES)
-                version, tensors, keys = self._numbers("IQQ")
-                if version not in VERSIONS:
-                    raise CheckpointError(f"{path}: GGUF version {version} is not supported, only 2 and 3")
-                if max(tensors, keys) > MOST_TENSORS:
-                    self._damaged(f"it claims {tensors:,} tensors and {keys:,} settings")
-                self.metadata: dict[str, Any] = {self._string(): self._value() for _ in range(keys)}
-                self.places = self._places(tensors)
+            version = int.from_bytes(file.read(4), "little")
+            if version and version not in READER_SUPPORTED_VERSIONS:  # or big-endian, which the package takes
+                raise CheckpointError(f"{path}: GGUF version {version} is not supported, only 2 and 3")
+            try:
+                reader = _Reader(path)
+                self.metadata, self.places = reader.metadata(), reader.places()
+            except (ValueError, LookupError, ArithmeticError) as error:
+                raise CheckpointError(f"{path} is truncated or damaged ({error})") from None
 
-    def _places(self, count: int) -> dict[str, Place]:
-        entries: list[Any] = [(self._string(), self._shape(), *self._numbers("IQ")) for _ in range(count)]
-        alignment = self.metadata.get("general.alignment", DEFAULT_ALIGNMENT)
-        if type(alignment) is not int or alignment <= 0:
-            self._damaged("general.alignment is no positive number")
-        end = data = self._at + -self._at % alignment
-        places = {}
-        for name, shape, kind, offset in sorted(entries, key=lambda entry: entry[-1]):
-            if kind not in GGML_QUANT_SIZES:
-                raise CheckpointError(f"{self._path}: tensor {name} has the unknown type {kind}")
-            place = Place(self._path, data + offset, shape, GGMLQuantizationType(kind))
-            if name in places or place.start < end or shape[-1] % GGML_QUANT_SIZES[kind][0] or 0 in shape:
-                self._damaged(f"tensor {name} has an impossible shape or place")
-            if (end := place.start + place.nbytes) > len(self._content):
-                self._damaged(f"tensor {name} ends past the end of the file")
-            places[name] = place
+
+class _Reader(GGUFReader):
+    """The package's own trusts every count, and takes seconds over a vocabulary."""
+
+    def __init__(self, path: Path):
+        self._path, self._values_left = path, MOST_VALUES
+        super().__init__(path)
+
+    def metadata(self) -> dict[str, Any]:
+        return {
+            key: str(field.parts[-1].data, errors="replace")  # a stray byte in a title is no reason to refuse
+            if field.types == [GGUFValueType.STRING]
+            else field.contents()
+            for key, field in self.fields.items()
+        }
+
+    def places(self) -> dict[str, Place]:
+        places, end = {}, self.data_offset
+        for tensor in sorted(self.tensors, key=lambda tensor: tensor.data_offset):
+            shape = tuple(tensor.shape.tolist()[::-1])
+            if tensor.data_offset < end or 0 in shape or not 1 <= len(shape) <= 4:
+                raise ValueError(f"tensor {tensor.name} has an impossible shape or place")
+            places[tensor.name] = Place(self._path, tensor.data_offset, shape, tensor.tensor_type)
+            end = tensor.data_offset + tensor.n_bytes
         return places
 
-    def _shape(self) -> tuple[int, ...]:
-        [rank] = self._numbers("I")
-        if not 1 <= rank <= 4:
-            self._damaged(f"a tensor has {rank:,} dimensions")
-        return self._numbers(f"{rank}Q")[::-1]
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> NDArray[Any]:
+        end = offset + int(count) * np.dtype(dtype).itemsize
+        if end > len(self.data) or (end > MOST_HEADER_BYTES and not hasattr(self, "data_offset")):
+            raise ValueError(f"it claims at least {end:,} bytes")
+        return np.frombuffer(self.data, dtype, count, offset)
 
-    def _value(self) -> Any:
-        [kind] = self._numbers("I")
-        return self._values(*self._numbers("IQ")) if kind == GGUFValueType.ARRAY else self._values(kind, 1)[0]
+    def _build_fields(self, offs: int, count: int) -> int:
+        if (most := max(count, self.fields["GGUF.tensor_count"].contents())) > MOST_ENTRIES:
+            raise ValueError(f"it claims {most:,} tensors or settings")
+        return super()._build_fields(offs, count)
 
-    def _values(self, kind: GGUFValueType, count: int) -> list[Any]:
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[Any], list[int], list[Any]]:
+        """An array is one part, where the package makes one or two of each element."""
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        kind, count = self._get(orig_offs, "<u4, <u8").item()
         self._values_left -= count
         if self._values_left < 0:
-            self._damaged(f"its metadata claims over {MOST_VALUES:,} values")
+            raise ValueError(f"its metadata claims over {MOST_VALUES:,} values")
+        end = orig_offs + 12
         if kind == GGUFValueType.STRING:
-            return [self._string() for _ in range(count)]
-        if kind not in NUMBERS:
-            self._damaged(f"a setting has the unknown type {kind}")
-        return list(self._numbers(f"{count}{NUMBERS[kind]}"))
+            header, strings = cast(mmap, self.data.base), []  # quicker to slice than an array
+            limit = min(len(header), MOST_HEADER_BYTES)
+            for _ in range(count):
+                start = end + 8
+                if (end := start + int.from_bytes(header[end:start], "little")) > limit:
+                    raise ValueError("its header has no end")
+                strings.append(header[start:end].decode(errors="replace"))
+            values = np.array(strings, object)
+        elif kind in self.gguf_scalar_to_np:
+            values = self._get(end, self.gguf_scalar_to_np[kind], count)
+            end += values.nbytes
+        else:
+            raise ValueError(f"a setting has the unknown type {kind}")
+        return end - orig_offs, [values], [0], [GGUFValueType.ARRAY]
 
-    def _string(self) -> str:
-        return self._bytes(int.from_bytes(self._bytes(8), "little")).decode(errors="replace")
-
-    def _numbers(self, form: str) -> tuple[Any, ...]:
-        return struct.unpack(f"<{form}", self._bytes(struct.calcsize(f"<{form}")))
-
-    def _bytes(self, count: int) -> bytes:
-        start, self._at = self._at, self._at + count
-        if self._at > self._end:
-            self._damaged("its header has no end")
-        return self._content[start : self._at]
-
-    def _damaged(self, reason: str) -> NoReturn:
-        raise CheckpointError(f"{self._path} is truncated or damaged ({reason})")
+    def _get_tensor_info_field(self, orig_offs: int) -> ReaderField:
+        field = super()._get_tensor_info_field(orig_offs)
+        if (kind := field.parts[-2].item()) not in GGML_QUANT_SIZES:
+            raise CheckpointError(f"{self._path}: tensor {field.name} has the unknown type {kind}")
+        return field
