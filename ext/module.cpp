@@ -46,7 +46,7 @@ class BoundRunner {
 public:
     BoundRunner(Processor& processor, const std::vector<int>& widths, CacheShape shape, Array<uint8_t> cache)
         : processor_(processor),
-          heads_(shape.heads),
+          shape_(shape),
           runner(processor.kernels, processor.pool, widths, shape,
                  {cache.mutable_data(), size_t(cache.size())}),
           arrays_{cache} {}
@@ -99,15 +99,16 @@ public:
     }
 
     void add_rotate_and_store(int source, int layer, std::vector<float> frequencies, float magnitude,
-                              std::vector<Norm> head_norms) {
+                              std::vector<Norm> head_norms, MaybeArray<float> key_centres) {
         const int rotation = runner.add_rotation({std::move(frequencies), magnitude});
-        runner.add(RotateAndStore{source, layer, rotation, std::move(head_norms)});
+        const float* centres = hold(key_centres, shape_.kv_heads * shape_.head_width);
+        runner.add(RotateAndStore{source, layer, rotation, std::move(head_norms), centres});
     }
 
     void add_attend(int source, int target, int layer, float scale, int window, float soft_cap,
                     MaybeArray<float> slopes) {
         require(window >= 0 && soft_cap >= 0, "a window or a cap is negative");
-        runner.add(Attend{source, target, layer, {scale, window, soft_cap, hold(slopes, heads_)}});
+        runner.add(Attend{source, target, layer, {scale, window, soft_cap, hold(slopes, shape_.heads)}});
     }
 
     void adapt(Adapter& adapter, size_t op, Array<float> down, Array<float> up) const {
@@ -144,7 +145,7 @@ private:
     }
 
     Processor& processor_;
-    int heads_;
+    CacheShape shape_;
 
 public:
     Runner runner;

@@ -222,6 +222,22 @@ def test_a_huge_key_bias_that_attention_cancels_costs_the_cache_nothing(tmp_path
     assert oracle.divergence(truth, Engine(tmp_path, kv="q8").logits(IDS)).mean() < 1e-3
 
 
+@pytest.mark.parametrize(("kv", "limit"), [("f16", 1e-6), ("q8", 1e-3)])
+def test_a_huge_key_bias_that_turns_slowly_costs_the_cache_little(tmp_path, kv, limit):
+    """Qwen2.5's are hundreds long."""
+
+    def swell(tensors):
+        for name, bias in tensors.items():
+            if name.endswith("k_proj.bias"):
+                bias.view(2, 2, -1)[..., -1] = torch.tensor([[400, -200], [-300, 300]])
+        return tensors
+
+    edit_config(make_family(tmp_path, "qwen2"), rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    rewrite_tensors(tmp_path, swell)
+    ours = Engine(tmp_path, kv=kv).logits(IDS)
+    assert oracle.divergence(oracle.logits(tmp_path, IDS), ours).mean() < limit
+
+
 def test_activations_beyond_float16_are_kept(tmp_path):
     def swell(tensors):
         return {

@@ -128,6 +128,7 @@ class Runner:
         frequencies: Sequence[float],
         magnitude: float,
         head_norms: list[Norm],
+        key_centres: NDArray[np.float32] | None,
         /,
     ) -> None: ...
     def add_attend(

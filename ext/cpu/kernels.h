@@ -205,9 +205,10 @@ struct Kernels {
     // The target may be the source.
     void (*normalise)(const float* source, const Norm&, bool accumulate, float* target);
 
-    // `turn` is the row's cosines, then its sines, for so many pairs.
+    // `turn` is the row's cosines, then its sines, for so many pairs. `centre` is null, or is taken from the
+    // turned key.
     void (*rotate_and_store)(const CacheLayer&, int kv_head, float* row, const float* turn, int pairs,
-                             Position);
+                             const float* centre, Position);
     // `queries` has room for the query heads of `count` rows.
     void (*attend)(const CacheLayer&, const Scoring&, int kv_head, const int* rows, int count,
                    const Position* positions, Rows source, Rows target, Query* queries, Upcoming);

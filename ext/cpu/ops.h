@@ -37,8 +37,9 @@ struct Rotation {
 
 struct RotateAndStore {
     int source, layer;
-    int rotation;                       // from `Runner::add_rotation`
-    std::vector<Norm> head_norms = {};  // of the queries, then the keys
+    int rotation;                        // from `Runner::add_rotation`
+    std::vector<Norm> head_norms = {};   // of the queries, then the keys
+    const float* key_centres = nullptr;  // one for each KV head, which its turned keys are stored less
 };
 
 struct Attend {

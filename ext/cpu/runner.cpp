@@ -195,8 +195,9 @@ void Runner::store_row(const RotateAndStore& op, const CacheLayer& cache, int kv
     }
     const Turns& turns = turns_[op.rotation];
     const size_t pairs = turns.rotation.frequencies.size();
+    const float* centre = op.key_centres ? op.key_centres + kv_head * cache.head_width : nullptr;
     kernels_.rotate_and_store(cache, kv_head, heads, turns.values.data() + row * 2 * pairs, int(pairs),
-                              batch.positions[row]);
+                              centre, batch.positions[row]);
 }
 
 // Short spans are left to the attention that follows, which saves a barrier and keeps their data on one core.

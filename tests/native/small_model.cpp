@@ -96,7 +96,7 @@ void run(const Kernels& kernels, int bits, int key_bits, int value_bits, int gro
                                        {kHeadWidth, norm.data(), nullptr, 1e-5f, false});
     runner.add(Embed{residual, table.data(), Dtype::float32, kVocabulary});
     linear(1, residual, heads, false);
-    runner.add(RotateAndStore{heads, 0, rotation, head_norms});
+    runner.add(RotateAndStore{heads, 0, rotation, head_norms, options ? nullptr : table.data()});
     runner.add(Attend{heads, attended, 0, options ? Scoring{scale, 9, 3, slopes.data()} : Scoring{scale}});
     linear(4, attended, residual, false);
     if (options) {

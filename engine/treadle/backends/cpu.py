@@ -9,6 +9,7 @@ import numpy as np
 from treadle import _cpu
 from treadle.backends import host
 from treadle.backends.batch import Floats, Span
+from treadle.backends.centres import key_centres
 from treadle.backends.packing import in_panel_order, pad_outputs
 from treadle.backends.program import (
     ACTIVATIONS,
@@ -127,8 +128,9 @@ class CpuBackend:
                     runner.add_experts(buffer(ROUTES), ups, downs, op.chosen, op.renormalises)
                 case RotateAndStore():
                     rotation, norms = op.rotation, [norm(each) for each in op.head_norms]
+                    centres = key_centres(program, index, tensors)
                     runner.add_rotate_and_store(
-                        buffer(op.source), op.layer, rotation.frequencies, rotation.magnitude, norms
+                        buffer(op.source), op.layer, rotation.frequencies, rotation.magnitude, norms, centres
                     )
                 case Attend():
                     scoring = op.scoring

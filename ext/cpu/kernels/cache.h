@@ -110,13 +110,14 @@ template <int Bits>
 constexpr float kLargestCode = Bits == 16 ? kLargestValue : (1 << (Bits - 1)) - 0.501f;
 
 void rotate_and_store(const CacheLayer& cache, int kv_head, float* row, const float* turn, int pairs,
-                      Position position) {
+                      const float* centre, Position position) {
     const int width = cache.head_width, padded = cache.padded_width, sharers = cache.heads / cache.kv_heads;
     float* key = row + (cache.heads + kv_head) * width;
     for (int h = 0; h <= sharers; ++h) {
         float* head = h < sharers ? row + (kv_head * sharers + h) * width : key;
         turn_head(head, head + pairs, turn, pairs);
     }
+    for (int i = 0; centre && i < width; ++i) key[i] -= centre[i];
     const Block block(cache, position.pages[position.index / kPageTokens], kv_head);
     const int slot = position.index % kPageTokens;
     with_cache_bits(cache, [&]<int KeyBits, int ValueBits>() {
