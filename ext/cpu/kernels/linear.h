@@ -195,10 +195,63 @@ __attribute__((noinline)) void multiply_bundle(const Product& product) {
     Floats totals[kBundlePanels * kTilesAcross][R][2] = {};
     multiply_strips<F, kBundlePanels, kTilesAcross>(
         totals, product, 0, 0, [](auto add_step) __attribute__((always_inline)) {
-            _Pragma("GCC unroll 1") for (int step = 0; step < F::kRunBytes / 4; ++step) add_step(step);
+            ROLLED for (int step = 0; step < F::kRunBytes / 4; ++step)
+                add_step(step);
         });
-    _Pragma("GCC unroll 1") for (int s = 0; s < product.bundle.count * kTilesAcross; ++s)
+    ROLLED for (int s = 0; s < product.bundle.count * kTilesAcross; ++s)
         write_strip(product, s / kTilesAcross, 0, s % kTilesAcross * kLanes, totals[s]);
+}
+
+// Adds two steps of a panel of shorts to every row's sums. The weights stay in registers, and the sums do
+// not.
+template <class F, int R>
+INLINE void dot_two_steps(Ints (&sums)[kTilesAcross][R][2], const uint8_t* weights, const uint8_t* codes) {
+    constexpr int kVectors = 2 * kTilesAcross, kBytes = 2 * F::kStepBytes;
+    UNROLL for (int line = 0; line < kBytes; line += kLineBytes)
+        __builtin_prefetch(weights + kBytes + line);
+    Ints held[2 * kVectors];
+    UNROLL for (int v = 0; v < 2 * kVectors; ++v)
+        held[v] = load<Ints>(weights + v * sizeof(Ints));
+    asm volatile("" : "+r"(codes));  // or the codes are splatted once for all panels, onto the stack
+    UNROLL for (int r = 0; r < R; ++r) {
+        const Ints first = splat(load<int32_t>(codes + r * kLineBytes)),
+                   second = splat(load<int32_t>(codes + r * kLineBytes + 4));
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+            Ints& home = sums[v % kTilesAcross][r][v / kTilesAcross];
+            Ints sum = home;
+            dot_shorts(sum, held[v], first), dot_shorts(sum, held[kVectors + v], second);
+            home = sum;
+        }
+    }
+}
+
+// A bundle of shorts, for more rows than there are registers for. Its panels take turns.
+template <class F, int R>
+__attribute__((noinline)) void multiply_tall_bundle(const Product& product) {
+    const Matrix& matrix = product.matrix;
+    const int panels = product.bundle.count, runs = matrix.group / F::kRun;
+    const size_t rows = product.activations.rows, pitch = product.bundle.spacing * matrix.panel_bytes;
+    const uint8_t* weights = matrix.panels + product.bundle.first * matrix.panel_bytes;
+    const uint8_t* codes = product.activations.codes;
+    Floats totals[kBundlePanels][kTilesAcross][R][2] = {};
+    for (int g = 0; g < matrix.inputs / matrix.group; ++g, weights += kPanelColumns * F::kScaleBytes) {
+        Ints sums[kBundlePanels][kTilesAcross][R][2] = {};
+        for (int run = 0; run < runs; ++run, codes += rows * kLineBytes) {
+            ROLLED for (int word = 0; word < kLineBytes; word += 8, weights += 2 * F::kStepBytes) {
+                ROLLED for (int p = 0; p < panels; ++p)
+                    dot_two_steps<F>(sums[p], weights + p * pitch, codes + word);
+            }
+        }
+        ROLLED for (int p = 0; p < panels; ++p) {
+            UNROLL for (int s = 0; s < kTilesAcross; ++s)
+                add_group<F>(totals[p][s], sums[p][s], weights + p * pitch + s * kLanes * F::kScaleBytes,
+                             product.activations.scales + g * rows);
+        }
+    }
+    ROLLED for (int p = 0; p < panels; ++p) {
+        ROLLED for (int s = 0; s < kTilesAcross; ++s)
+            write_strip(product, p, 0, s * kLanes, totals[p][s]);
+    }
 }
 
 void multiply_panels(const Matrix& matrix, Bundle bundle, const Activations& activations, int row,
@@ -206,8 +259,10 @@ void multiply_panels(const Matrix& matrix, Bundle bundle, const Activations& act
     const Product product{matrix, activations, epilogue, bundle, outputs};
     with_form(matrix, [&]<class F>(F) {
         if (bundle.count > 1)
-            return with_tile_rows<most_rows_for_bundles(F::kBits)>(
-                end_row, [&]<int R>() { multiply_bundle<F, R>(product); });
+            return with_tile_rows<most_rows_for_bundles(F::kBits)>(end_row, [&]<int R>() {
+                if constexpr (F::kBits == 16 && R > 2) multiply_tall_bundle<F, R>(product);
+                else multiply_bundle<F, R>(product);
+            });
         int tiles = (end_row - row + kTileRows - 1) / kTileRows;
         Prefetcher prefetcher(upcoming, tiles * (matrix.inputs / (F::kBits == 16 ? 2 : 4)));
         for (; row < end_row; --tiles) {
