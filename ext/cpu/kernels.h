@@ -113,7 +113,7 @@ struct Bundle {
 };
 
 constexpr __attribute__((always_inline)) int most_rows_for_bundles(int bits) {
-    return bits == 16 ? 8 : bits == 8 ? 3 : 1;
+    return bits == 16 ? 10 : bits == 8 ? 3 : 1;
 }
 
 // Where each panel of a bundle goes.
@@ -190,7 +190,7 @@ struct Kernels {
     // and a block more.
     void (*quantise_row)(const float* source, const Prologue&, const Matrix&, const Activations&, int row,
                          int first, int end, float* scratch);
-    // A lone panel fetches the next weights meanwhile. With more panels, the first row is 0.
+    // `Upcoming` is the first panel of the next call. With several panels, the first row is 0.
     void (*multiply_panels)(const Matrix&, Bundle, const Activations&, int first_row, int end_row,
                             const Epilogue&, Outputs, Upcoming);
 

@@ -225,9 +225,9 @@ INLINE void dot_two_steps(Ints (&sums)[kTilesAcross][R][2], const uint8_t* weigh
     }
 }
 
-// A bundle of shorts, for more rows than there are registers for. Its panels take turns.
+// A bundle of 16-bit codes may have more rows than there are registers for, so its panels take turns.
 template <class F, int R>
-__attribute__((noinline)) void multiply_tall_bundle(const Product& product) {
+__attribute__((noinline)) void multiply_in_turns(const Product& product, Upcoming upcoming) {
     const Matrix& matrix = product.matrix;
     const int panels = product.bundle.count, runs = matrix.group / F::kRun;
     const size_t rows = product.activations.rows, pitch = product.bundle.spacing * matrix.panel_bytes;
@@ -249,6 +249,8 @@ __attribute__((noinline)) void multiply_tall_bundle(const Product& product) {
         }
     }
     ROLLED for (int p = 0; p < panels; ++p) {
+        // Memory would stand idle meanwhile. The next bundle is nearly always spaced like this one.
+        fetch(reinterpret_cast<const void*>(uintptr_t(upcoming.start) + p * pitch), 8 * kLineBytes);
         ROLLED for (int s = 0; s < kTilesAcross; ++s)
             write_strip(product, p, 0, s * kLanes, totals[p][s]);
     }
@@ -260,7 +262,7 @@ void multiply_panels(const Matrix& matrix, Bundle bundle, const Activations& act
     with_form(matrix, [&]<class F>(F) {
         if (bundle.count > 1)
             return with_tile_rows<most_rows_for_bundles(F::kBits)>(end_row, [&]<int R>() {
-                if constexpr (F::kBits == 16 && R > 2) multiply_tall_bundle<F, R>(product);
+                if constexpr (F::kBits == 16 && R > 1) multiply_in_turns<F, R>(product, upcoming);
                 else multiply_bundle<F, R>(product);
             });
         int tiles = (end_row - row + kTileRows - 1) / kTileRows;
