@@ -67,7 +67,7 @@ def test_foreign_codes_multiply_as_numpy_does(instruction_set, group, bits, has_
         found = multiply(range(ROWS))
         # What is left is the rounding of the activations.
         assert np.linalg.norm(found - truth) < (3e-4 if bits == 16 else 0.012) * np.linalg.norm(truth)
-        for count in (1, 2, 3, 4):
+        for count in range(1, ROWS):
             parts = [multiply(range(ROWS)[row : row + count]) for row in range(0, ROWS, count)]
             np.testing.assert_array_equal(np.concatenate(parts), found)
 
