@@ -31,19 +31,19 @@ def random_codes(random, form, inputs):
     return Quantised(form, codes, scales, offsets if form.has_offsets else None), weights
 
 
-def multiplier(instruction_set, quantised, rows):
+def multiplier(instruction_set, quantised, rows, **settings):
     """A function from row numbers to their products."""
     form, inputs = quantised.format, rows.shape[1]
     matrix, shape = form.matrix(OUTPUTS, inputs), _cpu.CacheShape(1, 1, 1, 2, 16, 16)
     panels = np.empty(matrix.nbytes, np.uint8)
     pack(quantised, panels)
     processor = _cpu.Processor(instruction_set, 2)
-    runner = _cpu.Runner(processor, [inputs, OUTPUTS], shape, np.zeros(shape.page_bytes, np.uint8))
+    runner = _cpu.Runner(processor, [inputs, OUTPUTS], shape, np.zeros(2 * shape.page_bytes, np.uint8))
     runner.add_embed(0, rows)
     order = form.permutation and np.array(form.permutation, np.int32)
-    runner.add_linear(runner.linear(0, 1, matrix, panels, permutation=order))
+    runner.add_linear(runner.linear(0, 1, matrix, panels, permutation=order, **settings))
     return lambda ids: runner.logits(
-        [Span(array("i", ids), 0, len(ids), (), array("i", [0]), len(ids), None)]
+        [Span(array("i", ids), 0, len(ids), (), array("i", [0, 1]), len(ids), None)]
     )
 
 
@@ -70,6 +70,25 @@ def test_foreign_codes_multiply_as_numpy_does(instruction_set, group, bits, has_
         for count in range(1, ROWS):
             parts = [multiply(range(ROWS)[row : row + count]) for row in range(0, ROWS, count)]
             np.testing.assert_array_equal(np.concatenate(parts), found)
+
+
+@pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
+@pytest.mark.parametrize(("bits", "group"), list(product([4, 8], [16, 32, 64])))
+def test_a_massive_activation_does_not_drown_its_group(instruction_set, bits, group):
+    random, inputs, sinks = np.random.default_rng(group), 256, [0, 2, 60, 99]
+    form = Format(bits=bits, group=group, has_offsets=True)
+    quantised, weights = random_codes(random, form, inputs)
+    rows = random.normal(0, 1, (100, inputs)).astype(np.float32)  # enough for a block of rows a thread
+    rows[sinks, 70] = 1000
+    multiply = multiplier(instruction_set, quantised, rows, norm_weight=np.ones(inputs, np.float32))
+    sizes = np.sqrt(np.square(rows).mean(axis=1, keepdims=True))
+    found = multiply(range(100))
+    # Measured against the ordinary values alone, which is what the massive one would hide.
+    errors = np.linalg.norm(found * sizes - rows @ weights.T, axis=1)
+    assert errors.max() < 0.02 * np.linalg.norm(rows[1] @ weights.T)
+    for count in (1, 3, 7):
+        parts = [multiply(range(100)[row : row + count]) for row in range(0, 100, count)]
+        np.testing.assert_array_equal(np.concatenate(parts), found)
 
 
 @pytest.mark.parametrize(("bits", "group", "limit"), [(16, 64, 2e-5), (8, 32, 5e-3), (4, 16, 0.3)])

@@ -10,7 +10,7 @@ target_compile_options(treadle_flags INTERFACE -ffp-contract=off -fno-math-errno
 
 set(sampling adjustments.cpp chain.cpp cuts.cpp history.cpp scores.cpp step.cpp trace.cpp)
 list(TRANSFORM sampling PREPEND sampling/)
-set(runner runner.cpp runner_adapters.cpp runner_experts.cpp runner_setup.cpp)
+set(runner runner.cpp runner_adapters.cpp runner_experts.cpp runner_remainders.cpp runner_setup.cpp)
 add_library(treadle_cpu STATIC adapter.cpp batch.cpp dispatch.cpp pool.cpp ${runner} ${sampling})
 # These small files are compiled as one, since most of their time goes on the same headers.
 set_target_properties(treadle_cpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

@@ -190,6 +190,9 @@ struct Kernels {
     // and a block more.
     void (*quantise_row)(const float* source, const Prologue&, const Matrix&, const Activations&, int row,
                          int first, int end, float* scratch);
+    // What the 8-bit codes of `quantise_row` leave out, as another row of them.
+    void (*quantise_remainder)(const float* source, const Prologue&, const Matrix&, const Activations&,
+                               int row, float* scratch);
     // `Upcoming` is the first panel of the next call. With several panels, the first row is 0.
     void (*multiply_panels)(const Matrix&, Bundle, const Activations&, int first_row, int end_row,
                             const Epilogue&, Outputs, Upcoming);

@@ -133,8 +133,9 @@ void Runner::execute(const Linear& op, const Batch&) {
     buffers_[op.target].made_by_columns = true;
     const int rows = rows_, blocks = row_blocks(), panels = matrix.panel_count;
     const Rows reduced = adapted_.empty() ? Rows{} : reduce(op);
-    const bool in_steps = reduced.data || op.activation.kind != Activation::none;
-    const size_t each = size_t(rows) * kPanelColumns * kBundlePanels;
+    quantise_remainders(op, activations);
+    const bool in_steps = reduced.data || !remainders_.rows.empty() || op.activation.kind != Activation::none;
+    const size_t each = (rows + remainders_.rows.size()) * kPanelColumns * kBundlePanels;
     float* sums = in_steps ? per_thread_.reserve<float>(pool_.size() * each) : nullptr;
     tasks_.clear();
     for (int thread = 0; thread < pool_.size(); ++thread) tasks_.add(share_of(matrix, thread));

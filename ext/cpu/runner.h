@@ -86,6 +86,13 @@ private:
         const LowRank* term = nullptr;             // for the op in hand
     };
 
+    // Rows of the op in hand that are multiplied a second time, for what their codes left out.
+    struct Remainders {
+        std::vector<int> rows;  // ascending
+        Scratch codes, scales;
+        Activations activations;
+    };
+
     void execute(const Embed&, const Batch&);
     void execute(const Linear&, const Batch&);
     void execute(const RotateAndStore&, const Batch&);
@@ -108,6 +115,9 @@ private:
     size_t stride_of(int buffer) const;
     Rows reserve(int buffer);
     Activations quantise(const Linear&);
+    void quantise_remainders(const Linear&, const Activations&);
+    void add_remainders(const Linear&, Bundle, int first_row, int end_row, Outputs sums,
+                        float* scratch) const;
     int row_blocks() const;
     void group_by_adapter(const std::vector<Span>&);
     Rows reduce(const Linear&);  // each adapted row times its `down`; no data if no adapter has this op
@@ -133,6 +143,7 @@ private:
     std::vector<AdaptedRows> adapted_;
     std::vector<Turns> turns_;
     Routing routing_;
+    Remainders remainders_;
     size_t op_index_ = 0;
     int rows_ = 0;
     BundleTasks tasks_;

@@ -77,6 +77,7 @@ void Runner::multiply_in_steps(const Linear& op, const Activations& activations,
     }
     const Outputs plain{{sums, kPanelColumns}, size_t(end_row) * kPanelColumns};
     kernels_.multiply_panels(op.matrix, bundle, activations, first_row, end_row, {}, plain, upcoming);
+    add_remainders(op, bundle, first_row, end_row, plain, plain[kBundlePanels].data);
     const Outputs outputs = outputs_of(bundle, op.epilogue, buffers_[op.target].rows);
     for (int index = 0; index < bundle.count; ++index) {
         for (const AdaptedRows& group : adapted_) {

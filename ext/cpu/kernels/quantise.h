@@ -147,6 +147,19 @@ void quantise_row(const float* source, const Prologue& prologue, const Matrix& m
     else quantise_groups<false>(values, unit, matrix, into, row, first, end);
 }
 
+void quantise_remainder(const float* source, const Prologue& prologue, const Matrix& matrix,
+                        const Activations& into, int row, float* values) {
+    quantise_row(source, prologue, matrix, into, row, 0, matrix.inputs, values);
+    for (float* group = values; group < values + matrix.inputs; group += matrix.group) {
+        const float scale = scale_for_bytes<true>(group, matrix), inverse = 1 / scale;
+        for (float* x = group; x < group + matrix.group; x += kLanes)
+            store(x, load(x) - to_floats(round_to_ints(load(x) * inverse)) * scale);
+    }
+    const float unit = norm_factor(source, prologue);
+    if (matrix.group < kBlockInputs) quantise_groups<true>(values, unit, matrix, into, row, 0, matrix.inputs);
+    else quantise_groups<false>(values, unit, matrix, into, row, 0, matrix.inputs);
+}
+
 // The nearest float16, so that codes are chosen against the scale that will be stored.
 INLINE float as_half(float x) {
     const float binade = __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, x) & 0x7f800000);

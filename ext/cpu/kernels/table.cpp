@@ -21,6 +21,7 @@ extern const Kernels TABLE(TREADLE_ISA) = {
     rotate,
     quantise_weights,
     quantise_row,
+    quantise_remainder,
     multiply_panels,
     reduce_rows,
     expand_rows,
