@@ -38,12 +38,12 @@ def multiplier(instruction_set, quantised, rows, **settings):
     panels = np.empty(matrix.nbytes, np.uint8)
     pack(quantised, panels)
     processor = _cpu.Processor(instruction_set, 2)
-    runner = _cpu.Runner(processor, [inputs, OUTPUTS], shape, np.zeros(2 * shape.page_bytes, np.uint8))
+    runner = _cpu.Runner(processor, [inputs, OUTPUTS], shape, np.zeros(5 * shape.page_bytes, np.uint8))
     runner.add_embed(0, rows)
     order = form.permutation and np.array(form.permutation, np.int32)
     runner.add_linear(runner.linear(0, 1, matrix, panels, permutation=order, **settings))
     return lambda ids: runner.logits(
-        [Span(array("i", ids), 0, len(ids), (), array("i", [0, 1]), len(ids), None)]
+        [Span(array("i", ids), 0, len(ids), (), array("i", range(5)), len(ids), None)]
     )
 
 
@@ -75,19 +75,19 @@ def test_foreign_codes_multiply_as_numpy_does(instruction_set, group, bits, has_
 @pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
 @pytest.mark.parametrize(("bits", "group"), list(product([4, 8], [16, 32, 64])))
 def test_a_massive_activation_does_not_drown_its_group(instruction_set, bits, group):
-    random, inputs, sinks = np.random.default_rng(group), 256, [0, 2, 60, 99]
+    random, inputs, sinks = np.random.default_rng(group), 256, [0, 2, *range(200, 220), 299]
     form = Format(bits=bits, group=group, has_offsets=True)
     quantised, weights = random_codes(random, form, inputs)
-    rows = random.normal(0, 1, (100, inputs)).astype(np.float32)  # enough for a block of rows a thread
+    rows = random.normal(0, 1, (300, inputs)).astype(np.float32)  # a long block of rows for each thread
     rows[sinks, 70] = 1000
     multiply = multiplier(instruction_set, quantised, rows, norm_weight=np.ones(inputs, np.float32))
     sizes = np.sqrt(np.square(rows).mean(axis=1, keepdims=True))
-    found = multiply(range(100))
+    found = multiply(range(300))
     # Measured against the ordinary values alone, which is what the massive one would hide.
     errors = np.linalg.norm(found * sizes - rows @ weights.T, axis=1)
     assert errors.max() < 0.02 * np.linalg.norm(rows[1] @ weights.T)
     for count in (1, 3, 7):
-        parts = [multiply(range(100)[row : row + count]) for row in range(0, 100, count)]
+        parts = [multiply(range(300)[row : row + count]) for row in range(0, 300, count)]
         np.testing.assert_array_equal(np.concatenate(parts), found)
 
 

@@ -67,7 +67,7 @@ INLINE void dot_step(Ints (&sums)[R][2], const uint8_t* weights, const uint8_t* 
 
 // Adds a strip's sums over one group to its totals. `factors` are its scales, and later its offsets.
 template <class F, int R>
-INLINE void add_group(Floats (&totals)[R][2], Ints (&sums)[R][2], const uint8_t* factors,
+INLINE void add_group(Floats (*totals)[2], Ints (&sums)[R][2], const uint8_t* factors,
                       const GroupScale* row_scales) {
     if constexpr (F::kBits == 4 && !F::kSumsShorts) {
         UNROLL for (int r = 0; r < R; ++r)
@@ -256,6 +256,73 @@ __attribute__((noinline)) void multiply_in_turns(const Product& product, Upcomin
     }
 }
 
+// One group of R rows times a strip of nibbles that are already apart.
+template <class F, int R>
+INLINE void add_unpacked(Floats (*totals)[2], const Ints (&weights)[F::kRunBytes / 4][2],
+                         const uint8_t* factors, const uint8_t* codes, const GroupScale* row_scales) {
+    Ints sums[R][2];
+    UNROLL for (int r = 0; r < R; ++r)
+        sums[r][0] = sums[r][1] = splat(row_scales[r].start);
+    UNROLL for (int step = 0; step < F::kRunBytes / 4; ++step) {
+        UNROLL for (int r = 0; r < R; ++r) {
+            const Ints x = splat(load<int32_t>(codes + r * kLineBytes + step * 4));
+            dot_nibbles(sums[r][0], weights[step][0], x), dot_nibbles(sums[r][1], weights[step][1], x);
+        }
+    }
+    UNROLL for (int r = 0; r < R; ++r)
+        finish_nibbles(sums[r][0], sums[r][1]);
+    add_group<F>(totals, sums, factors, row_scales);
+}
+
+// Fewer rows do not repay the unpacking, and the totals of more crowd the first-level cache.
+constexpr int kFewestRowsByGroups = 16, kMostRowsByGroups = 128;
+
+// A lone panel of short groups of nibbles. A tile has no registers left for its totals, so nothing is lost by
+// taking all rows through one group before the next: its weights are unpacked once, and rows are read in
+// order.
+template <class F>
+__attribute__((noinline)) void multiply_by_groups(const Product& product, int row, int count,
+                                                  Upcoming upcoming) {
+    constexpr int kSteps = F::kRunBytes / 4, kCodeBytes = kSteps * F::kStepBytes;
+    constexpr int kBytes = kCodeBytes + kPanelColumns * F::kScaleBytes * (1 + F::kOffsets);
+    const Matrix& matrix = product.matrix;
+    const Activations activations = product.activations;
+    const uint8_t* weights = matrix.panels + product.bundle.first * matrix.panel_bytes;
+    const int tiles = (count + kTileRows - 1) / kTileRows, low = count / tiles, higher = count % tiles;
+    Floats totals[kTilesAcross][kMostRowsByGroups][2];
+    for (auto& strip : totals) __builtin_memset(strip, 0, count * sizeof(strip[0]));
+    for (size_t g = 0; g < size_t(matrix.inputs / F::kRun); ++g, weights += kBytes) {
+        if ((g + 1) * kBytes <= upcoming.bytes) fetch(upcoming.start + g * kBytes, kBytes);
+        const size_t input = g * F::kRun;
+        const uint8_t* codes = activations.codes +
+                               (input / kLineBytes * activations.rows + row) * kLineBytes +
+                               input % kLineBytes;
+        const GroupScale* row_scales = activations.scales + g * activations.rows + row;
+        ROLLED for (int s = 0; s < kTilesAcross; ++s) {
+            Ints unpacked[kSteps][2];
+            UNROLL for (int step = 0; step < kSteps; ++step) {
+                const Ints both = load<Ints>(weights + step * F::kStepBytes + s * sizeof(Ints));
+                unpacked[step][0] = both & 0x0f0f0f0f, unpacked[step][1] = high_nibbles(both);
+            }
+            const uint8_t* factors = weights + kCodeBytes + s * kLanes * F::kScaleBytes;
+            for (int tile = 0, r = 0; tile < tiles; ++tile) {
+                asm volatile("" : : "r"(unpacked) : "memory");  // leaves the registers to the sums
+                with_tile_rows(low + (tile < higher), [&]<int R>() __attribute__((always_inline)) {
+                    add_unpacked<F, R>(totals[s] + r, unpacked, factors, codes + r * kLineBytes,
+                                       row_scales + r);
+                    r += R;
+                });
+            }
+        }
+    }
+    for (int r = 0; r < count; ++r) {
+        UNROLL for (int s = 0; s < kTilesAcross; ++s) {
+            Floats one[1][2] = {{totals[s][r][0], totals[s][r][1]}};
+            write_strip(product, 0, row + r, s * kLanes, one);
+        }
+    }
+}
+
 void multiply_panels(const Matrix& matrix, Bundle bundle, const Activations& activations, int row,
                      int end_row, const Epilogue& epilogue, Outputs outputs, Upcoming upcoming) {
     const Product product{matrix, activations, epilogue, bundle, outputs};
@@ -265,6 +332,17 @@ void multiply_panels(const Matrix& matrix, Bundle bundle, const Activations& act
                 if constexpr (F::kBits == 16 && R > 1) multiply_in_turns<F, R>(product, upcoming);
                 else multiply_bundle<F, R>(product);
             });
+        if constexpr (F::kSumsShorts && F::kRunIsGroup) {
+            if (end_row - row >= kFewestRowsByGroups) {
+                for (int blocks = (end_row - row + kMostRowsByGroups - 1) / kMostRowsByGroups; blocks;
+                     --blocks) {
+                    const int count = (end_row - row) / blocks;
+                    multiply_by_groups<F>(product, row, count, blocks == 1 ? upcoming : Upcoming{});
+                    row += count;
+                }
+                return;
+            }
+        }
         int tiles = (end_row - row + kTileRows - 1) / kTileRows;
         Prefetcher prefetcher(upcoming, tiles * (matrix.inputs / (F::kBits == 16 ? 2 : 4)));
         for (; row < end_row; --tiles) {
