@@ -113,7 +113,7 @@ struct Bundle {
 };
 
 constexpr __attribute__((always_inline)) int most_rows_for_bundles(int bits) {
-    return bits == 16 ? 4 : bits == 8 ? 3 : 1;
+    return bits == 16 ? 16 : bits == 8 ? 3 : 1;
 }
 
 // Where each panel of a bundle goes.
@@ -190,7 +190,10 @@ struct Kernels {
     // and a block more.
     void (*quantise_row)(const float* source, const Prologue&, const Matrix&, const Activations&, int row,
                          int first, int end, float* scratch);
-    // A lone panel fetches the next weights meanwhile. With more panels, the first row is 0.
+    // What the 8-bit codes of `quantise_row` leave out, as another row of them.
+    void (*quantise_remainder)(const float* source, const Prologue&, const Matrix&, const Activations&,
+                               int row, float* scratch);
+    // `Upcoming` is the first panel of the next call. With several panels, the first row is 0.
     void (*multiply_panels)(const Matrix&, Bundle, const Activations&, int first_row, int end_row,
                             const Epilogue&, Outputs, Upcoming);
 
@@ -205,9 +208,10 @@ struct Kernels {
     // The target may be the source.
     void (*normalise)(const float* source, const Norm&, bool accumulate, float* target);
 
-    // `turn` is the row's cosines, then its sines, for so many pairs.
+    // `turn` is the row's cosines, then its sines, for so many pairs. `centre` is null, or is taken from the
+    // turned key.
     void (*rotate_and_store)(const CacheLayer&, int kv_head, float* row, const float* turn, int pairs,
-                             Position);
+                             const float* centre, Position);
     // `queries` has room for the query heads of `count` rows.
     void (*attend)(const CacheLayer&, const Scoring&, int kv_head, const int* rows, int count,
                    const Position* positions, Rows source, Rows target, Query* queries, Upcoming);

@@ -67,7 +67,7 @@ INLINE void dot_step(Ints (&sums)[R][2], const uint8_t* weights, const uint8_t* 
 
 // Adds a strip's sums over one group to its totals. `factors` are its scales, and later its offsets.
 template <class F, int R>
-INLINE void add_group(Floats (&totals)[R][2], Ints (&sums)[R][2], const uint8_t* factors,
+INLINE void add_group(Floats (*totals)[2], Ints (&sums)[R][2], const uint8_t* factors,
                       const GroupScale* row_scales) {
     if constexpr (F::kBits == 4 && !F::kSumsShorts) {
         UNROLL for (int r = 0; r < R; ++r)
@@ -195,10 +195,132 @@ __attribute__((noinline)) void multiply_bundle(const Product& product) {
     Floats totals[kBundlePanels * kTilesAcross][R][2] = {};
     multiply_strips<F, kBundlePanels, kTilesAcross>(
         totals, product, 0, 0, [](auto add_step) __attribute__((always_inline)) {
-            _Pragma("GCC unroll 1") for (int step = 0; step < F::kRunBytes / 4; ++step) add_step(step);
+            ROLLED for (int step = 0; step < F::kRunBytes / 4; ++step)
+                add_step(step);
         });
-    _Pragma("GCC unroll 1") for (int s = 0; s < product.bundle.count * kTilesAcross; ++s)
+    ROLLED for (int s = 0; s < product.bundle.count * kTilesAcross; ++s)
         write_strip(product, s / kTilesAcross, 0, s % kTilesAcross * kLanes, totals[s]);
+}
+
+// Adds two steps of a panel of shorts to every row's sums. The weights stay in registers, and the sums do
+// not.
+template <class F, int R>
+INLINE void dot_two_steps(Ints (&sums)[kTilesAcross][R][2], const uint8_t* weights, const uint8_t* codes) {
+    constexpr int kVectors = 2 * kTilesAcross, kBytes = 2 * F::kStepBytes;
+    UNROLL for (int line = 0; line < kBytes; line += kLineBytes)
+        __builtin_prefetch(weights + kBytes + line);
+    Ints held[2 * kVectors];
+    UNROLL for (int v = 0; v < 2 * kVectors; ++v)
+        held[v] = load<Ints>(weights + v * sizeof(Ints));
+    asm volatile("" : "+r"(codes));  // or the codes are splatted once for all panels, onto the stack
+    UNROLL for (int r = 0; r < R; ++r) {
+        const Ints first = splat(load<int32_t>(codes + r * kLineBytes)),
+                   second = splat(load<int32_t>(codes + r * kLineBytes + 4));
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+            Ints& home = sums[v % kTilesAcross][r][v / kTilesAcross];
+            Ints sum = home;
+            dot_shorts(sum, held[v], first), dot_shorts(sum, held[kVectors + v], second);
+            home = sum;
+        }
+    }
+}
+
+// A bundle of 16-bit codes may have more rows than there are registers for, so its panels take turns.
+template <class F, int R>
+__attribute__((noinline)) void multiply_in_turns(const Product& product, Upcoming upcoming) {
+    const Matrix& matrix = product.matrix;
+    const int panels = product.bundle.count, runs = matrix.group / F::kRun;
+    const size_t rows = product.activations.rows, pitch = product.bundle.spacing * matrix.panel_bytes;
+    const uint8_t* weights = matrix.panels + product.bundle.first * matrix.panel_bytes;
+    const uint8_t* codes = product.activations.codes;
+    Floats totals[kBundlePanels][kTilesAcross][R][2] = {};
+    for (int g = 0; g < matrix.inputs / matrix.group; ++g, weights += kPanelColumns * F::kScaleBytes) {
+        Ints sums[kBundlePanels][kTilesAcross][R][2] = {};
+        for (int run = 0; run < runs; ++run, codes += rows * kLineBytes) {
+            ROLLED for (int word = 0; word < kLineBytes; word += 8, weights += 2 * F::kStepBytes) {
+                ROLLED for (int p = 0; p < panels; ++p)
+                    dot_two_steps<F>(sums[p], weights + p * pitch, codes + word);
+            }
+        }
+        ROLLED for (int p = 0; p < panels; ++p) {
+            UNROLL for (int s = 0; s < kTilesAcross; ++s)
+                add_group<F>(totals[p][s], sums[p][s], weights + p * pitch + s * kLanes * F::kScaleBytes,
+                             product.activations.scales + g * rows);
+        }
+    }
+    ROLLED for (int p = 0; p < panels; ++p) {
+        // Memory would stand idle meanwhile. The next bundle is nearly always spaced like this one.
+        fetch(reinterpret_cast<const void*>(uintptr_t(upcoming.start) + p * pitch), 8 * kLineBytes);
+        ROLLED for (int s = 0; s < kTilesAcross; ++s)
+            write_strip(product, p, 0, s * kLanes, totals[p][s]);
+    }
+}
+
+// One group of R rows times a strip of nibbles that are already apart.
+template <class F, int R>
+INLINE void add_unpacked(Floats (*totals)[2], const Ints (&weights)[F::kRunBytes / 4][2],
+                         const uint8_t* factors, const uint8_t* codes, const GroupScale* row_scales) {
+    Ints sums[R][2];
+    UNROLL for (int r = 0; r < R; ++r)
+        sums[r][0] = sums[r][1] = splat(row_scales[r].start);
+    UNROLL for (int step = 0; step < F::kRunBytes / 4; ++step) {
+        UNROLL for (int r = 0; r < R; ++r) {
+            const Ints x = splat(load<int32_t>(codes + r * kLineBytes + step * 4));
+            dot_nibbles(sums[r][0], weights[step][0], x), dot_nibbles(sums[r][1], weights[step][1], x);
+        }
+    }
+    UNROLL for (int r = 0; r < R; ++r)
+        finish_nibbles(sums[r][0], sums[r][1]);
+    add_group<F>(totals, sums, factors, row_scales);
+}
+
+// Fewer rows do not repay the unpacking, and the totals of more crowd the first-level cache.
+constexpr int kFewestRowsByGroups = 16, kMostRowsByGroups = 128;
+
+// A lone panel of short groups of nibbles. A tile has no registers left for its totals, so nothing is lost by
+// taking all rows through one group before the next: its weights are unpacked once, and rows are read in
+// order.
+template <class F>
+__attribute__((noinline)) void multiply_by_groups(const Product& product, int row, int count,
+                                                  Upcoming upcoming) {
+    constexpr int kSteps = F::kRunBytes / 4, kCodeBytes = kSteps * F::kStepBytes;
+    constexpr int kBytes = kCodeBytes + kPanelColumns * F::kScaleBytes * (1 + F::kOffsets);
+    const Matrix& matrix = product.matrix;
+    const Activations activations = product.activations;
+    const uint8_t* weights = matrix.panels + product.bundle.first * matrix.panel_bytes;
+    const int tiles = (count + kTileRows - 1) / kTileRows, low = count / tiles, higher = count % tiles;
+    Floats totals[kTilesAcross][kMostRowsByGroups][2];
+    for (auto& strip : totals) __builtin_memset(strip, 0, count * sizeof(strip[0]));
+    for (size_t g = 0; g < size_t(matrix.inputs / F::kRun); ++g, weights += kBytes) {
+        if ((g + 1) * kBytes <= upcoming.bytes) fetch(upcoming.start + g * kBytes, kBytes);
+        const size_t input = g * F::kRun;
+        const uint8_t* codes = activations.codes +
+                               (input / kLineBytes * activations.rows + row) * kLineBytes +
+                               input % kLineBytes;
+        const GroupScale* row_scales = activations.scales + g * activations.rows + row;
+        ROLLED for (int s = 0; s < kTilesAcross; ++s) {
+            Ints unpacked[kSteps][2];
+            UNROLL for (int step = 0; step < kSteps; ++step) {
+                const Ints both = load<Ints>(weights + step * F::kStepBytes + s * sizeof(Ints));
+                unpacked[step][0] = both & 0x0f0f0f0f, unpacked[step][1] = high_nibbles(both);
+            }
+            const uint8_t* factors = weights + kCodeBytes + s * kLanes * F::kScaleBytes;
+            for (int tile = 0, r = 0; tile < tiles; ++tile) {
+                asm volatile("" : : "r"(unpacked) : "memory");  // leaves the registers to the sums
+                with_tile_rows(low + (tile < higher), [&]<int R>() __attribute__((always_inline)) {
+                    add_unpacked<F, R>(totals[s] + r, unpacked, factors, codes + r * kLineBytes,
+                                       row_scales + r);
+                    r += R;
+                });
+            }
+        }
+    }
+    for (int r = 0; r < count; ++r) {
+        UNROLL for (int s = 0; s < kTilesAcross; ++s) {
+            Floats one[1][2] = {{totals[s][r][0], totals[s][r][1]}};
+            write_strip(product, 0, row + r, s * kLanes, one);
+        }
+    }
 }
 
 void multiply_panels(const Matrix& matrix, Bundle bundle, const Activations& activations, int row,
@@ -206,8 +328,21 @@ void multiply_panels(const Matrix& matrix, Bundle bundle, const Activations& act
     const Product product{matrix, activations, epilogue, bundle, outputs};
     with_form(matrix, [&]<class F>(F) {
         if (bundle.count > 1)
-            return with_tile_rows<most_rows_for_bundles(F::kBits)>(
-                end_row, [&]<int R>() { multiply_bundle<F, R>(product); });
+            return with_tile_rows<most_rows_for_bundles(F::kBits)>(end_row, [&]<int R>() {
+                if constexpr (F::kBits == 16 && R > 1) multiply_in_turns<F, R>(product, upcoming);
+                else multiply_bundle<F, R>(product);
+            });
+        if constexpr (F::kSumsShorts && F::kRunIsGroup) {
+            if (end_row - row >= kFewestRowsByGroups) {
+                for (int blocks = (end_row - row + kMostRowsByGroups - 1) / kMostRowsByGroups; blocks;
+                     --blocks) {
+                    const int count = (end_row - row) / blocks;
+                    multiply_by_groups<F>(product, row, count, blocks == 1 ? upcoming : Upcoming{});
+                    row += count;
+                }
+                return;
+            }
+        }
         int tiles = (end_row - row + kTileRows - 1) / kTileRows;
         Prefetcher prefetcher(upcoming, tiles * (matrix.inputs / (F::kBits == 16 ? 2 : 4)));
         for (; row < end_row; --tiles) {
