@@ -9,8 +9,6 @@ namespace {
 constexpr int kWantedBlocks = 400, kMostSplits = 8, kLeastSplitChunks = 2;
 // Memory would be idle at a product's end, and while attention runs. So much is fetched for later meanwhile.
 constexpr size_t kBytesAtEnd = 4 << 20, kBytesInAttention = 10 << 20;
-constexpr int kEarly = 0;
-constexpr int kPlainKind = 0, kPackedKind = 0;
 
 __device__ bool compiled_with_groups = kHasGroups;
 
@@ -44,11 +42,13 @@ void start_blocks(const Product& op, const Bands& experts, Launch launch) {
     const int bands = experts.bands ? experts.count : divide_up(launch.rows[op.phase], Block::kRows);
     dim3 grid(bands, divide_up(matrix.tiles, Block::kTiles));
     Plan plan{split_chunks(matrix), false, launch.scratch};
-    plan.releases_early = kEarly >> (op.follows_attention ? 1 : op.gated ? 2 : op.accumulate ? 3 : 0) & 1;
+    // After the heads' product come several kernels, whose early starts would slow it.
+    plan.releases_early = op.follows_attention || op.gated || op.accumulate;
 
     // Adding the sums of several blocks costs more the larger they are.
     const int blocks = grid.x * grid.y, splits = divide_up(matrix.chunks, plan.split_chunks);
-    const bool pays = Block::kBlocksAtOnce > 1 ? blocks <= kWantedBlocks : 3 * blocks <= launch.multiprocessors;
+    const bool pays =
+        Block::kBlocksAtOnce > 1 ? blocks <= kWantedBlocks : 3 * blocks <= launch.multiprocessors;
     const bool fits = size_t(blocks) * splits * Block::kSumsFloats <= launch.scratch.floats &&
                       blocks <= launch.scratch.counts;
     if (pays && (launch.has_clusters || fits)) grid.z = splits;
@@ -68,18 +68,8 @@ template <int Bits>
 void launch_product(const Product& op, int rows, const Bands& experts, const Launch& launch) {
     constexpr bool kPlain = Bits == 16;
     constexpr int kDepth = kPlain ? 1 : 2;
-    constexpr int kKind = kPlain ? kPlainKind : kPackedKind;
     // Tiles and rows; groups across and down; a stage's chunks; stages; blocks at once; Hopper's arithmetic.
-    using Few = ProductBlock < Bits, 1, 8, 1, 1,
-          kPlain&& kKind<2 ? 2 : 4,
-                         kKind == 2               ? 2
-                         : (kKind == 0) == kPlain ? 4
-                                                  : 3,
-                         kPlain       ? (kKind == 1 ? 4 : 3)
-                         : kKind == 0 ? 5
-                         : kKind == 1 ? 4
-                                      : 6,
-                         false>;
+    using Few = ProductBlock<Bits, 1, 8, 1, 1, 4, kPlain ? 2 : 3, kPlain ? 3 : 5, false>;
     using Some = ProductBlock<Bits, 1, 32, 1, 1, 2, 3, 3, false>;
     using Many = ProductBlock<Bits, 2, 128, 1, 2, 1, 3, 1, false>;
     using Grouped32 = ProductBlock<Bits, 1, 32, 1, 1, 2, kPlain ? 3 : 4, kPlain ? 3 : 4, true>;

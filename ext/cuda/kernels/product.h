@@ -20,7 +20,7 @@ struct Plan {
     bool clustered;       // the blocks of a tile's splits are a cluster
     Scratch scratch;      // where they meet otherwise
     Bytes before, after;  // what to fetch while memory would be idle, at this kernel's start and at its end
-    bool releases_early;
+    bool releases_early;  // the next kernel may start at once, and not only near the end
 };
 
 // The block's groups of four warps are so many across its tiles, and so many down its rows. A stage is

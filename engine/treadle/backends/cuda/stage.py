@@ -32,8 +32,8 @@ from treadle.backends.program import (
     bias_of,
 )
 
-# For each query head, how many sums over a split a step can keep apart. Products keep theirs in the same memory.
-# Work that finds no room is not divided, which is slower and gives the same bits.
+# For each query head, how many sums over a split a step can keep apart. Products keep theirs in the same
+# memory. Work that finds no room is not divided, which is slower and gives the same bits.
 RECORDS = 4096
 
 
