@@ -34,7 +34,8 @@ class Balancing:
             return matrix
         divisors = self._factors_of(self._fed[op]).repeat(2)
         divisors[::2] = 1  # the gates
-        return matrix / divisors[first : first + len(matrix), None]
+        divided: Floats = matrix / divisors[first : first + len(matrix), None]
+        return divided
 
     def _factors_of(self, op: Linear) -> Floats:
         if op not in self._factors:
