@@ -86,8 +86,7 @@ __device__ __forceinline__ void pin(uint4& x) {
 // `b` is one column, or if transposed one of the 16 inputs.
 template <int Bands, bool Transposed = false, class A>
 __device__ __forceinline__ void group_mma(float4* sums, A a, InShared b) {
-    TREADLE_GROUP_MMA(1, 8, 4, 5, 6, 7, 8, 9);
-    TREADLE_GROUP_MMA(2, 16, 8, 9, 10, 11, 12, 13);
+    static_assert(Bands == 4 || Bands == 8 || Bands == 16);
     TREADLE_GROUP_MMA(4, 32, 16, 17, 18, 19, 20, 21);
     TREADLE_GROUP_MMA(8, 64, 32, 33, 34, 35, 36, 37);
     TREADLE_GROUP_MMA(16, 128, 64, 65, 66, 67, 68, 69);

@@ -95,6 +95,14 @@ def test_a_row_does_not_depend_on_its_neighbours(small_model, kv):
 
 
 @pytest.mark.slow
+def test_attention_with_no_room_to_split_gives_the_same_bits(small_model, monkeypatch):
+    tokens = random_tokens(300)  # a shorter history is not divided
+    split = logits_in_steps(open_backend(small_model), tokens, 290)
+    monkeypatch.setattr("treadle.backends.cuda.stage.RECORDS", 8)
+    np.testing.assert_array_equal(logits_in_steps(open_backend(small_model), tokens, 290), split)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kv", ["f16", "q4"])
 def test_a_long_history_gives_the_same_bits_however_it_is_divided(tmp_path, emulate, monkeypatch, kv):
     """With 16 queries, the last block merges the records in more than one trip."""
@@ -151,6 +159,7 @@ def test_packed_weights_are_the_quantisers_own(tmp_path):
         offsets = made.offsets.repeat(64, 1) if bits == 4 else 0
         expected = made.scales.repeat(64, 1) * (made.codes - 2.0 ** (bits - 1) - offsets)
         np.testing.assert_allclose(unpacked.float().cpu()[:100], expected[:100], rtol=2**-7, atol=1e-3)
+        assert not unpacked[100:].any()  # the padding
 
 
 def interleaved(logits):

@@ -11,9 +11,6 @@
 using std::max, std::min;
 
 inline void __syncthreads() { emulation::meet_block(); }
-inline void __syncwarp() {
-    emulation::meet_warp(nullptr, [](void* const*) {});
-}
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int source) {
