@@ -63,7 +63,8 @@ def floor_seconds(
         return 2 * rows * program.buffers[op.source] * program.buffers[op.target] * (1 + op.gated)
 
     packed = PackedWeights(program, tensors, options.weights)
-    rates = {16: limits.int16_ops_per_s, 8: limits.int8_ops_per_s, 4: limits.int4_ops_per_s}
+    rates = dict.fromkeys((16, 12), limits.int16_ops_per_s)
+    rates |= {8: limits.int8_ops_per_s, 4: limits.int4_ops_per_s}
     arithmetic = sum(operations(op) / rates[placed.format.bits] for op, placed in packed.placed.items())
     steps = new_tokens * len(prompts) / min(at_once, len(prompts))
     products = max(arithmetic, steps * packed.nbytes / limits.memory_bytes_per_s)

@@ -22,7 +22,7 @@ struct Processor {
         const py::ssize_t outputs = weights.shape(0), inputs = weights.shape(1);
         const Matrix format = describe_matrix(outputs, inputs, bits, group, has_offsets, rotated);
         const py::ssize_t groups = inputs / group;
-        py::array codes(bits == 16 ? py::dtype::of<int16_t>() : py::dtype::of<uint8_t>(), {outputs, inputs});
+        py::array codes(format.in_shorts() ? py::dtype::of<int16_t>() : py::dtype::of<uint8_t>(), {outputs, inputs});
         Array<float> scales({outputs, groups}), offsets({outputs, groups});
         float *values = weights.mutable_data(), *scale = scales.mutable_data(),
               *offset = offsets.mutable_data();
@@ -65,7 +65,7 @@ public:
     }
 
     void add_packed_embed(int target, Matrix matrix, Array<uint8_t> panels, int rows, float scale) {
-        require(matrix.bits < 16 && runner.width(target) <= matrix.inputs &&
+        require(!matrix.in_shorts() && runner.width(target) <= matrix.inputs &&
                     rows <= matrix.panel_count * kPanelColumns,
                 "an embedding does not fit its target");
         matrix.panels = hold<uint8_t>(panels, matrix.panel_count * matrix.panel_bytes);

@@ -14,13 +14,19 @@ inline int divide_up(int a, int b) { return (a + b - 1) / b; }
 // last.
 struct Bundles {
     int first, panels, count;
+    bool adjacent;  // a panel of 12-bit codes is several streams already, which the next one carries on
 
     Bundles(const Matrix& matrix, int rows, int first, int end)
         : first(first),
           panels(end - first),
-          count(rows > most_rows_for_bundles(matrix.bits) ? panels : divide_up(panels, kBundlePanels)) {}
+          count(rows > most_rows_for_bundles(matrix.bits) ? panels : divide_up(panels, kBundlePanels)),
+          adjacent(matrix.bits == 12 && count < panels) {}
 
-    Bundle operator[](int index) const { return {first + index, count, divide_up(panels - index, count)}; }
+    Bundle operator[](int index) const {
+        const int before = index * kBundlePanels;
+        if (adjacent) return {first + before, 1, std::min(panels - before, kBundlePanels)};
+        return {first + index, count, divide_up(panels - index, count)};
+    }
 };
 
 inline Outputs outputs_of(Bundle bundle, const Epilogue& epilogue, Rows target) {

@@ -14,6 +14,7 @@ constexpr int kPanelColumns = 32;
 constexpr int kHalfPanel = kPanelColumns / 2;
 constexpr int kBlockInputs = 64;  // rotations cover whole blocks, as do all groups but those of 16 and 32
 constexpr int kBundlePanels = 4;
+constexpr int kPlanes = 3;
 constexpr int kLineBytes = 64;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadWidth = 256;
@@ -30,7 +31,12 @@ inline __attribute__((always_inline)) size_t padded_to_lines(size_t count) { ret
 // A panel holds 32 outputs, group after group: codes, 32 scales, 32 offsets. Codes come in steps of one
 // 32-bit word an output, so that each lane owns an output and nothing is summed across lanes. At 4 bits
 // outputs c and c + 16 share a word, in the low and high nibbles. Scales and offsets are float32 beside
-// 16-bit codes and float16 otherwise.
+// codes of 12 and 16 bits, and float16 otherwise.
+//
+// 12-bit codes are signed shorts too, and a group of them may be four times as long. Of a block's quarters
+// a, b, c and d, the last is not stored: it is a << 12 ^ b << 8 ^ c << 4, so the low nibbles of the others
+// are chosen for its sake. The matrix is a plane for each stored quarter, [half panel][word][16 outputs], and
+// then the scales, [half panel][group][16 outputs]. So one panel is read in several streams.
 struct Matrix {
     const uint8_t* panels;
     size_t panel_bytes;
@@ -40,6 +46,9 @@ struct Matrix {
     int group;
     bool has_offsets;
     bool rotated;  // each block of inputs went through a Hadamard transform
+
+    // Whether its codes are int16, as are those of the rows that meet it. Otherwise both are bytes.
+    __attribute__((always_inline)) bool in_shorts() const { return bits > 8; }
 };
 
 struct GroupScale {
@@ -48,8 +57,8 @@ struct GroupScale {
     int32_t start;  // cancels the middle of the weights' codes
 };
 
-// Rows quantised to meet one matrix: 16-bit codes for 16-bit weights, otherwise 8-bit. Rows are interleaved
-// a cache line at a time, so that a tile reaches all of its rows from one pointer.
+// Rows quantised to meet one matrix: 16-bit codes for weights of 12 or 16 bits, otherwise 8-bit. Rows are
+// interleaved a cache line at a time, so that a tile reaches all of its rows from one pointer.
 struct Activations {
     uint8_t* codes;      // [line][row][kLineBytes]
     GroupScale* scales;  // [group][row]
@@ -69,6 +78,8 @@ struct Prologue {
     const int32_t* permutation;      // or null; stored input i is input permutation[i]
     int repeats = 0;                 // how many entries it has beyond `width`
     const float* balance = nullptr;  // what each input is multiplied by, where there is no norm
+
+    __attribute__((always_inline)) bool operator==(const Prologue&) const = default;
 };
 
 struct Epilogue {
@@ -113,7 +124,7 @@ struct Bundle {
 };
 
 constexpr __attribute__((always_inline)) int most_rows_for_bundles(int bits) {
-    return bits == 16 ? 16 : bits == 8 ? 3 : 1;
+    return bits > 8 ? 16 : bits == 8 ? 3 : 1;
 }
 
 // Where each panel of a bundle goes.
@@ -183,7 +194,7 @@ struct Kernels {
 
     // Whole blocks, in place. It is its own inverse.
     void (*rotate)(float* values, int count);
-    // `values` is one output's weights, and is overwritten. Codes are int16 at 16 bits, else a byte each.
+    // `values` is one output's weights, and is overwritten.
     void (*quantise_weights)(float* values, const Matrix& format, void* codes, float* scales, float* offsets);
 
     // Inputs from `first` up to `end`, which are whole groups. `scratch` has room for `matrix.inputs` floats

@@ -88,7 +88,7 @@ Activations Runner::quantise(const Linear& op) {
     const Rows source = buffers_[op.source].rows;
     const size_t rows = rows_ | 1;  // an odd pitch spreads a row's lines over the cache sets
     const size_t room = room_for_row(matrix);
-    const Activations activations{codes_.reserve<uint8_t>(rows * room * (matrix.bits == 16 ? 2 : 1)),
+    const Activations activations{codes_.reserve<uint8_t>(rows * room * (matrix.in_shorts() ? 2 : 1)),
                                   scales_.reserve<GroupScale>(rows * (matrix.inputs / matrix.group)), rows};
     float* scratch = per_thread_.reserve<float>(pool_.size() * room);
     // Where threads divide the weights, each quantises the columns that it has just made, if they can be

@@ -30,11 +30,8 @@ inline Upcoming panel_of(const Matrix& matrix, int panel) {
 // Which rows go to which experts.
 struct Routing {
     struct Choice {
-        int expert, slot;
+        int expert, busy, slot;
         float share;
-    };
-    struct Slot {
-        int row, busy;
     };
     struct Busy {
         int expert, first, count;  // its slots
@@ -42,7 +39,6 @@ struct Routing {
     };
 
     std::vector<Choice> choices;  // [row][chosen]
-    std::vector<Slot> slots;
     std::vector<Busy> busy;  // the experts that have any
 };
 

@@ -1,7 +1,8 @@
 // A mixture of experts. Each choice of a row has a slot, and an expert's slots meet its weights together.
 #include <algorithm>
 #include <cmath>
-#include <utility>
+#include <cstring>
+#include <tuple>
 
 #include "runner.h"
 
@@ -28,29 +29,42 @@ void choose(const Experts& op, const float* scores, Routing::Choice* choices) {
     for (int i = 0; i < op.chosen; ++i) choices[i].share /= op.renormalises ? chosen + all : all;
 }
 
+// Whether a row has the same codes for both. A checkpoint may give each expert its own format or order.
+bool quantise_alike(const Linear& a, const Linear& b) {
+    const auto recipe = [](const Linear& op) {
+        return std::tie(op.prologue, op.matrix.inputs, op.matrix.bits, op.matrix.group, op.matrix.rotated);
+    };
+    return recipe(a) == recipe(b);
+}
+
+void copy_row(const Matrix& matrix, Activations from, int from_row, Activations to, int to_row) {
+    for (int line = 0; line < divide_up(matrix.inputs * (1 + matrix.in_shorts()), kLineBytes); ++line)
+        std::memcpy(to.codes + (line * to.rows + to_row) * kLineBytes,
+                    from.codes + (line * from.rows + from_row) * kLineBytes, kLineBytes);
+    for (int group = 0; group < matrix.inputs / matrix.group; ++group)
+        to.scales[group * to.rows + to_row] = from.scales[group * from.rows + from_row];
+}
+
 }  // namespace
 
 void Runner::route(const Experts& op) {
-    auto& [choices, slots, busy] = routing_;
+    auto& [choices, busy] = routing_;
     const Rows scores = buffers_[op.routes].rows;
     choices.resize(size_t(rows_) * op.chosen);
     for (int row = 0; row < rows_; ++row)
         choose(op, scores.data + row * scores.stride, &choices[row * op.chosen]);
 
-    std::vector<int> next(op.ups.size());
-    for (const Routing::Choice& choice : choices) ++next[choice.expert];
+    std::vector<int> counts(op.ups.size()), places(op.ups.size());
+    for (const Routing::Choice& choice : choices) ++counts[choice.expert];
     busy.clear();
-    for (int expert = 0, first = 0; expert < int(next.size()); ++expert) {
-        const int count = std::exchange(next[expert], first);
-        if (count) busy.push_back({expert, first, count, {}});
-        first += count;
+    for (int expert = 0, first = 0; expert < int(counts.size()); first += counts[expert++]) {
+        places[expert] = int(busy.size());
+        if (counts[expert]) busy.push_back({expert, first, 0, {}});
     }
-    slots.resize(choices.size());
-    for (size_t i = 0; i < choices.size(); ++i)
-        slots[choices[i].slot = next[choices[i].expert]++].row = int(i) / op.chosen;
-    for (size_t i = 0; i < busy.size(); ++i)
-        for (int slot = busy[i].first; slot < busy[i].first + busy[i].count; ++slot)
-            slots[slot].busy = int(i);
+    for (Routing::Choice& choice : choices) {
+        Routing::Busy& each = busy[choice.busy = places[choice.expert]];
+        choice.slot = each.first + each.count++;
+    }
 }
 
 Rows Runner::multiply_experts(const std::vector<Linear>& products, Rows source, bool by_slot,
@@ -62,7 +76,7 @@ Rows Runner::multiply_experts(const std::vector<Linear>& products, Rows source, 
         room = std::max(room, room_for_row(matrix));
         groups = std::max<size_t>(groups, matrix.inputs / matrix.group);
     }
-    const size_t slots = routing.slots.size(), pitches = slots + routing.busy.size();
+    const size_t slots = routing.choices.size(), pitches = slots + routing.busy.size();
     uint8_t* codes = codes_.reserve<uint8_t>(pitches * room * sizeof(int16_t));
     GroupScale* scales = scales_.reserve<GroupScale>(pitches * groups);
     for (Routing::Busy& each : routing.busy) {
@@ -70,12 +84,23 @@ Rows Runner::multiply_experts(const std::vector<Linear>& products, Rows source, 
         codes += each.activations.rows * room * sizeof(int16_t), scales += each.activations.rows * groups;
     }
     float* scratch = per_thread_.reserve<float>(pool_.size() * room);
-    share_rows(int(slots), int(room), [&](int slot, int thread) {
-        const Routing::Busy& each = routing.busy[routing.slots[slot].busy];
-        const Linear& op = products[each.expert];
-        kernels_.quantise_row(source.data + (by_slot ? slot : routing.slots[slot].row) * source.stride,
-                              op.prologue, op.matrix, each.activations, slot - each.first, 0,
-                              op.matrix.inputs, scratch + thread * room);
+    const int chosen = int(slots) / rows_;
+    share_rows(rows_, int(room) * chosen, [&](int row, int thread) {
+        const Linear* last = nullptr;
+        Activations last_codes{};
+        for (int i = 0, last_place = 0; i < chosen; ++i) {
+            const Routing::Choice choice = routing.choices[row * chosen + i];
+            const Routing::Busy& each = routing.busy[choice.busy];
+            const Linear& op = products[choice.expert];
+            const int place = choice.slot - each.first;
+            if (!by_slot && last && quantise_alike(op, *last))
+                copy_row(op.matrix, last_codes, last_place, each.activations, place);
+            else
+                kernels_.quantise_row(source.data + (by_slot ? choice.slot : row) * source.stride, op.prologue,
+                                      op.matrix, each.activations, place, 0, op.matrix.inputs,
+                                      scratch + thread * room);
+            last = &op, last_codes = each.activations, last_place = place;
+        }
     });
 
     const size_t stride = stride_of(products[0].target);

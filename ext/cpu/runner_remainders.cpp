@@ -26,7 +26,7 @@ void Runner::quantise_remainders(const Linear& op, const Activations& first_code
     auto& [rows, codes, scales, activations] = remainders_;
     const Matrix& matrix = op.matrix;
     rows.clear();
-    if (matrix.bits == 16 || matrix.rotated || !op.prologue.norm_weight) return;
+    if (matrix.in_shorts() || matrix.rotated || !op.prologue.norm_weight) return;
     const int groups = matrix.inputs / matrix.group;
     for (int row = 0; row < rows_; ++row)
         if (has_outliers(first_codes, row, groups)) rows.push_back(row);

@@ -20,13 +20,13 @@ Overloaded(Cases...) -> Overloaded<Cases...>;
 }  // namespace
 
 Matrix describe_matrix(int outputs, int inputs, int bits, int group, bool has_offsets, bool rotated) {
-    require(bits == 4 || bits == 8 || (bits == 16 && !has_offsets),
-            "codes have 4 or 8 bits, or 16 with no offset");
+    require(bits == 4 || bits == 8 || ((bits == 12 || bits == 16) && !has_offsets),
+            "codes have 4 or 8 bits, or 12 or 16 with no offset");
     require(
-        (group > 0 && group % kBlockInputs == 0) || ((group == 16 || group == 32) && bits < 16 && !rotated),
+        (group > 0 && group % kBlockInputs == 0) || ((group == 16 || group == 32) && bits <= 8 && !rotated),
         "a group is a multiple of 64 inputs, or 16 or 32 narrow codes that are not rotated");
     require(outputs > 0 && inputs > 0 && inputs % group == 0, "a matrix has whole groups");
-    const size_t column_bytes = inputs * bits / 8 + inputs / group * (bits == 16 ? 4 : 2) * (1 + has_offsets);
+    const size_t column_bytes = inputs * bits / 8 + inputs / group * (bits > 8 ? 4 : 2) * (1 + has_offsets);
     return {nullptr,
             column_bytes * kPanelColumns,
             divide_up(outputs, kPanelColumns),

@@ -119,7 +119,10 @@ def _in_nibbles(weights: Codes, wide: int) -> Codes:
     return Codes(weights.layout, codes, np.hstack([weights.scales, 16 * weights.scales[:, :groups]]), offsets)
 
 
-def pack(weights: Quantised, panels: NDArray[np.uint8]) -> None:
+def pack(weights: Quantised, matrix: NDArray[np.uint8], first: int = 0) -> None:
+    """Writes a matrix's outputs from `first` on."""
+    if weights.format.bits == 12:
+        return _pack_planes(weights, matrix, first)
     form, (outputs, groups) = weights.format, weights.scales.shape
     count = outputs // PANEL_COLUMNS
     words: NDArray[Any] = weights.codes.view(np.uint32).reshape(count, PANEL_COLUMNS, groups, -1)
@@ -127,13 +130,24 @@ def pack(weights: Quantised, panels: NDArray[np.uint8]) -> None:
         words = words[:, : PANEL_COLUMNS // 2] | words[:, PANEL_COLUMNS // 2 :] << 4
     _, columns, _, steps = words.shape
 
-    target = panels.reshape(count, groups, -1, copy=False).view(np.uint32)
+    size = _cpu.Matrix(outputs, groups * form.group, form.bits, form.group, form.has_offsets, False).nbytes
+    target = matrix[first * size // outputs :][:size].reshape(count, groups, -1, copy=False).view(np.uint32)
     codes = target[:, :, : steps * columns].reshape(count, groups, steps, columns, copy=False)
     codes[...] = words.transpose(0, 2, 3, 1)
     factors = target[:, :, steps * columns :].view(np.float32 if form.bits == 16 else np.float16)
     parts = [weights.scales] if weights.offsets is None else [weights.scales, weights.offsets]
     by_panel = np.concatenate([part.reshape(count, PANEL_COLUMNS, groups) for part in parts], axis=1)
     factors[...] = by_panel.transpose(0, 2, 1)
+
+
+def _pack_planes(weights: Quantised, matrix: NDArray[np.uint8], first: int) -> None:
+    half, (outputs, groups) = PANEL_COLUMNS // 2, weights.scales.shape
+    blocks, steps = weights.codes.shape[1] // BLOCK_INPUTS, BLOCK_INPUTS // 8
+    halves, target = slice(first // half, (first + outputs) // half), matrix.view(np.uint32)
+    planes, scales = np.split(target, [len(target) // (3 * blocks * steps + groups) * 3 * blocks * steps])
+    quarters = weights.codes.view(np.uint32).reshape(-1, half, blocks, 4, steps).transpose(3, 0, 2, 4, 1)
+    planes.reshape(3, -1, blocks, steps, half)[:, halves] = quarters[:3]
+    scales.view(np.float32).reshape(-1, groups, half)[halves] = weights.scales.reshape(-1, half, groups).mT
 
 
 def in_panel_order(parts: list[NDArray[Any]], *, gated: bool) -> NDArray[Any]:

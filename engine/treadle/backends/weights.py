@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 import xxhash
-from msgspec import Struct
+from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from treadle import _cpu
@@ -23,7 +23,7 @@ from treadle._cpu import BLOCK_INPUTS, PANEL_COLUMNS
 from treadle.backends import host
 from treadle.backends.balance import expected_sizes, gated_feeders, weight_factors
 from treadle.backends.packing import Format, Quantised, carry, in_panel_order, pack, quantise, round_up
-from treadle.backends.program import LOGITS, Attend, Embed, Linear, Program
+from treadle.backends.program import LOGITS, Attend, Embed, Experts, Linear, Program
 from treadle.checkpoint import Tensors
 from treadle.checkpoint.codes import Codes, Join, Layout
 from treadle.errors import CheckpointError
@@ -31,7 +31,7 @@ from treadle.events import Loading, OnLoading
 from treadle.options import WeightFormat
 
 # Raise this whenever the same checkpoint and formats would give other bytes.
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 # Few enough that the float32 copy stays in the processor's cache.
 WEIGHTS_AT_ONCE = 1 << 19
 FOLDER_LIMIT_BYTES = 20 * 10**9
@@ -103,7 +103,11 @@ class PackedWeights:
         self.placed: dict[Linear, Placed] = {}
         self.nbytes = 0
         self._feeders = gated_feeders(program)
+        experts = {linear for op in program.ops if isinstance(op, Experts) for linear in op.linears}
         for op, form in choose_formats(program, tensors, weights).items():
+            # A batch gives each expert only a few rows, so its time goes on reading their weights.
+            if form.bits == 16 and op in experts:
+                form = structs.replace(form, bits=12)
             inputs, outputs = program.buffers[op.source], program.buffers[op.target]
             self._place(op, form, 2 * round_up(outputs, PANEL_COLUMNS // 2) if op.gated else outputs, inputs)
         # Quantised embeddings stay packed, and one that is also the head is held once.
@@ -137,7 +141,7 @@ class PackedWeights:
     def load(
         self, processor: _cpu.Processor, instruction_set: str, on_loading: OnLoading
     ) -> NDArray[np.uint8]:
-        if all(each.format.bits == 16 for each in self.placed.values()):  # as quick to pack as to read back
+        if all(each.format.bits > 8 for each in self.placed.values()):  # as quick to pack as to read back
             return self._pack(processor, on_loading)
         path = self._cache_path(instruction_set)
         if (saved := _open_saved(path, self.nbytes)) is not None:
@@ -163,11 +167,11 @@ class PackedWeights:
         # The largest go first, while there is least else in memory.
         done = 0
         for op, placed in sorted(self.placed.items(), key=lambda item: -item[1].matrix.nbytes):
-            panels = packed[placed.where]
+            first = 0
             for quantised in self._parts(op, processor, packed):
-                size = len(quantised.codes) * placed.matrix.nbytes // placed.outputs
-                pack(quantised, panels[:size])
-                panels, done = panels[size:], done + size
+                pack(quantised, packed[placed.where], first)
+                first += len(quantised.codes)
+                done += len(quantised.codes) * placed.matrix.nbytes // placed.outputs
                 on_loading(Loading("load", done, self.nbytes))
         return packed
 

@@ -1,18 +1,11 @@
 // Packed weights times quantised rows. Sums within a group are exact integers.
 #pragma once
 
-#include "vector.h"
+#include "planes.h"
+#include "product.h"
 
 namespace treadle {
 namespace {
-
-struct Product {
-    const Matrix& matrix;
-    const Activations& activations;
-    const Epilogue& epilogue;
-    Bundle bundle;
-    Outputs outputs;
-};
 
 // A tile takes a run of inputs at a time: a whole group of a fixed size, or a line of codes if Group is 0.
 template <int Bits, int Group, bool Offsets>
@@ -88,33 +81,6 @@ INLINE void add_group(Floats (*totals)[2], Ints (&sums)[R][2], const uint8_t* fa
             totals[r][h] = fma(dot, scales * row_scales[r].scale, totals[r][h]);
         }
     }
-}
-
-// `rows` begin at the panel's first output.
-template <int R, class Gate, class Ungated>
-INLINE void write_strip(const Epilogue epilogue, Rows rows, int panel, int row, int column,
-                        Floats (&totals)[R][2], Gate gate, Ungated ungated) {
-    const int first = panel * kPanelColumns + column;
-    const auto write = [&](float* to, Floats x) { store(to, epilogue.accumulate ? load(to) + x : x); };
-    UNROLL for (int r = 0; r < R; ++r) {
-        float* target = rows.data + (row + r) * rows.stride + column;
-        Floats low = totals[r][0], high = totals[r][1];
-        if (epilogue.bias)
-            low += load(epilogue.bias + first), high += load(epilogue.bias + first + kHalfPanel);
-        if (epilogue.gated) {
-            write(target, gate(low) * high);
-        } else {
-            write(target, ungated(low));
-            write(target + kHalfPanel, ungated(high));
-        }
-    }
-}
-
-template <int R>
-INLINE void write_strip(const Product& product, int index, int row, int column, Floats (&totals)[R][2]) {
-    write_strip(
-        product.epilogue, product.outputs[index], product.bundle[index], row, column, totals,
-        [](Floats x) { return silu(x); }, [](Floats x) { return x; });
 }
 
 // R rows times `Across` strips of each of the bundle's first `Panels`. A bundle with fewer repeats its last.
@@ -326,6 +292,7 @@ __attribute__((noinline)) void multiply_by_groups(const Product& product, int ro
 void multiply_panels(const Matrix& matrix, Bundle bundle, const Activations& activations, int row,
                      int end_row, const Epilogue& epilogue, Outputs outputs, Upcoming upcoming) {
     const Product product{matrix, activations, epilogue, bundle, outputs};
+    if (matrix.bits == 12) return multiply_planes(product, row, end_row);
     with_form(matrix, [&]<class F>(F) {
         if (bundle.count > 1)
             return with_tile_rows<most_rows_for_bundles(F::kBits)>(end_row, [&]<int R>() {

@@ -55,17 +55,42 @@ INLINE void write_shorts(const float* values, int count, float scale, void* code
     write_codes<int16_t>(values, count, scale, codes, pitch, [](Ints) {});
 }
 
-// Gives the codes a length under sqrt(2 ** 31). By Cauchy-Schwarz the dot product of two such vectors fits
-// in 32 bits however long they are, and typical values still get 12 or 13 bits.
-INLINE float scale_for_shorts(const float* values, int count) {
-    const float by_length = __builtin_sqrtf(sum_of_squares(values, count)) * (1.0f / 46000);
-    const float by_peak = largest_size(values, count) * (1.0f / 32760);
+// Just under sqrt(2 ** 31). By Cauchy-Schwarz the dot product of two vectors of this length fits in 32 bits
+// however many values they have, and typical values still get 12 or 13 bits.
+constexpr float kShortsLength = 46000;
+// 12-bit weights are this much longer and their rows this much shorter, which makes both about as fine.
+constexpr float kTwelveBitStretch = 4;
+
+INLINE float scale_for_shorts(const float* values, int count, float length = kShortsLength,
+                              float peak = 32760) {
+    const float by_length = __builtin_sqrtf(sum_of_squares(values, count)) * (1 / length);
+    const float by_peak = largest_size(values, count) * (1 / peak);
     return usable(by_length > by_peak ? by_length : by_peak);
 }
 
 INLINE float quantise_shorts(const float* values, int count, int16_t* codes) {
     const float scale = scale_for_shorts(values, count);
     write_shorts(values, count, scale, codes);
+    return scale;
+}
+
+// Each code is within 8 of its value. A block's last quarter comes first, and settles the low nibbles of the
+// others one after another. kernels.h says how.
+float quantise_twelve_bits(const float* values, int count, int16_t* codes) {
+    constexpr int kQuarter = kBlockInputs / 4;
+    const float scale = scale_for_shorts(values, count, kShortsLength * kTwelveBitStretch, 32750);
+    const float inverse = 1 / scale;
+    for (int block = 0; block < count; block += kBlockInputs) {
+        for (int first = block; first < block + kQuarter; first += kLanes) {
+            Ints owed{};
+            UNROLL for (int i = first + kPlanes * kQuarter; i >= first; i -= kQuarter) {
+                const Ints low = owed & 15;
+                const Ints code = round_to_ints((load(values + i) * inverse - to_floats(low)) / 16) * 16 + low;
+                store_shorts(codes + i, code);
+                owed = (owed ^ code) >> 4;
+            }
+        }
+    }
     return scale;
 }
 
@@ -96,13 +121,14 @@ INLINE GroupScale group_scale(const Matrix& matrix, float scale, Ints code_sums)
 template <bool Short>
 INLINE void quantise_groups(const float* values, float unit, const Matrix matrix, const Activations into,
                             int row, int first, int end) {
-    const int group = matrix.group, code_bytes = matrix.bits == 16 ? 2 : 1;
+    const int group = matrix.group, code_bytes = matrix.in_shorts() ? 2 : 1;
+    const float length = matrix.bits == 12 ? kShortsLength / kTwelveBitStretch : kShortsLength;
     const size_t pitch = into.rows * kLineBytes;
     // All scales come first, so that their slow divisions overlap.
     GroupScale* const first_scale = into.scales + first / group * into.rows + row;
     GroupScale* scales = first_scale;
     for (int i = first; i < end; i += group, scales += into.rows)
-        scales->scale = code_bytes == 2 ? scale_for_shorts(values + i, group)
+        scales->scale = code_bytes == 2 ? scale_for_shorts(values + i, group, length)
                                         : scale_for_bytes<Short>(values + i, matrix);
     scales = first_scale;
     for (size_t i = first; i < size_t(end); i += group, scales += into.rows) {
@@ -243,9 +269,10 @@ void rotate(float* values, int count) {
 void quantise_weights(float* values, const Matrix& format, void* codes, float* scales, float* offsets) {
     if (format.rotated) rotate(values, format.inputs);
     for (int start = 0, group = 0; start < format.inputs; start += format.group, ++group) {
-        if (format.bits == 16) {
-            scales[group] =
-                quantise_shorts(values + start, format.group, static_cast<int16_t*>(codes) + start);
+        if (format.in_shorts()) {
+            int16_t* shorts = static_cast<int16_t*>(codes) + start;
+            scales[group] = format.bits == 12 ? quantise_twelve_bits(values + start, format.group, shorts)
+                                              : quantise_shorts(values + start, format.group, shorts);
             continue;
         }
         const Grid grid = fit_grid(values + start, format.group, format.bits, format.has_offsets);
