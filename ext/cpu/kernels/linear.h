@@ -292,7 +292,7 @@ __attribute__((noinline)) void multiply_by_groups(const Product& product, int ro
 void multiply_panels(const Matrix& matrix, Bundle bundle, const Activations& activations, int row,
                      int end_row, const Epilogue& epilogue, Outputs outputs, Upcoming upcoming) {
     const Product product{matrix, activations, epilogue, bundle, outputs};
-    if (matrix.bits == 12) return multiply_planes(product, row, end_row);
+    if (matrix.bits == 12) return multiply_planes(product, row, end_row, upcoming);
     with_form(matrix, [&]<class F>(F) {
         if (bundle.count > 1)
             return with_tile_rows<most_rows_for_bundles(F::kBits)>(end_row, [&]<int R>() {

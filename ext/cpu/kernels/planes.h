@@ -6,63 +6,97 @@
 namespace treadle {
 namespace {
 
-// Bytes of a plane that a tile's pair of vectors spans in a step.
+// A tile takes two neighbouring vectors of outputs at a time. With 8 lanes, that is a line of each plane a step.
 constexpr int kPairBytes = 2 * sizeof(Ints);
-constexpr int kPlaneLeadBytes = 2048;
+constexpr int kPlaneTileRows = 6;
 
-struct Planes {
-    size_t half_bytes, pitch;  // from one half panel to the next, and from plane to plane
-    uintptr_t ahead;           // what to ask for next in the first plane
-    size_t stride;             // how far that moves in a step
+// The sizes of a plane and of half a panel in it.
+INLINE size_t half_bytes(const Matrix& matrix) { return size_t(matrix.inputs) / 8 * kLineBytes; }
+INLINE size_t plane_bytes(const Matrix& matrix) { return 2 * matrix.panel_count * half_bytes(matrix); }
+
+// Asks for the planes ahead of a panel's tiles, at an even rate, and at their end for the next matrix's.
+class PlanePrefetcher {
+public:
+    INLINE PlanePrefetcher(const Matrix& matrix, int panel, int tiles, Upcoming upcoming)
+        : stride_((kPairBytes + tiles - 1) / tiles),
+          end_(uintptr_t(matrix.panels) + plane_bytes(matrix)),
+          sequel_(uintptr_t(upcoming.start)) {
+        // The first tile goes through a panel faster than all of them together.
+        const size_t bytes = 2 * half_bytes(matrix), overtaken = kPairBytes == kLineBytes ? bytes - bytes / tiles : bytes;
+        next_ = uintptr_t(matrix.panels) + panel * bytes + overtaken + kLeadBytes;
+        if (panel == matrix.panel_count - 1)
+            fetch(reinterpret_cast<const void*>(sequel_ + kPlanes * plane_bytes(matrix)), 4 * kLineBytes);
+    }
+
+    // The next matrix is nearly always shaped like this one.
+    INLINE void turn() {
+        if (next_ >= end_) next_ += sequel_ - end_, end_ = UINTPTR_MAX;
+    }
+
+    INLINE void step(size_t pitch) {
+        UNROLL for (int plane = 0; plane < kPlanes; ++plane)
+            fetch(reinterpret_cast<const void*>(next_ + plane * pitch), kPairBytes);
+        next_ += stride_;
+    }
+
+private:
+    static constexpr int kLeadBytes = 2048;
+    uintptr_t next_, stride_, end_, sequel_;
 };
 
-// Adds a word from each quarter of a block, for two vectors of outputs. `lines` are the block's activations.
+// Adds a word from each quarter of a block. `lines` are the block's activations.
 template <int R>
 INLINE void dot_quarters(Ints (&sums)[R][2], const uint8_t* weights, size_t apart, size_t pitch,
                          const uint8_t* const (&lines)[2]) {
-    Ints last[2] = {};
     UNROLL for (int quarter = 0; quarter <= kPlanes; ++quarter) {
-        Ints pair[2];
-        UNROLL for (int v = 0; v < 2; ++v)
-            pair[v] = quarter < kPlanes ? load<Ints>(weights + v * apart + quarter * pitch) : last[v];
+        if constexpr (R > kTileRows) asm volatile("" : : : "memory");  // no registers are left to hold planes
+        Ints pair[2] = {};
+        UNROLL for (int v = 0; v < 2; ++v) {
+            UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+                const Ints stored = load<Ints>(weights + v * apart + plane * pitch);
+                if (quarter == plane) pair[v] = stored;
+                if (quarter == kPlanes) pair[v] = Ints(UnsignedShorts(pair[v] ^ stored) << 4);
+            }
+        }
         UNROLL for (int r = 0; r < R; ++r) {
             const Ints x =
                 splat(load<int32_t>(lines[quarter / 2] + r * kLineBytes + quarter % 2 * kLineBytes / 2));
             dot_shorts(sums[r][0], pair[0], x), dot_shorts(sums[r][1], pair[1], x);
         }
-        UNROLL for (int v = 0; v < 2; ++v)
-            last[v] = Ints(UnsignedShorts(last[v] ^ pair[v]) << 4);
     }
 }
 
-// R rows times one of the bundle's panels, two neighbouring vectors of outputs at a time.
+// R rows times one of the bundle's panels.
 template <int R>
-__attribute__((noinline)) void multiply_plane_tile(const Product& product, int index, int row, Planes& planes) {
+__attribute__((noinline)) void multiply_plane_tile(const Product& product, int index, int row,
+                                                   PlanePrefetcher& shared_prefetcher) {
     constexpr bool kInOneHalf = kPairBytes <= kLineBytes;
     const Matrix& matrix = product.matrix;
     const size_t groups = matrix.inputs / matrix.group, rows = product.activations.rows;
-    auto [half_bytes, pitch, ahead, stride] = planes;
+    const size_t pitch = plane_bytes(matrix), apart = kInOneHalf ? sizeof(Ints) : half_bytes(matrix);
+    PlanePrefetcher prefetcher = shared_prefetcher;
+    const Rows target = product.outputs[index];
     Floats totals[kTilesAcross][R][2];
-    // One by one, since `= {}` becomes a string instruction that is slow to start.
     UNROLL for (int r = 0; r < R; ++r) {
+        // The weights have pushed the target out of the caches since it was last used.
+        fetch(target.data + (row + r) * target.stride, kPanelColumns * sizeof(float));
         UNROLL for (int s = 0; s < kTilesAcross; ++s)
             totals[s][r][0] = totals[s][r][1] = Floats{};
     }
     ROLLED for (unsigned column = 0; column < kPanelColumns; column += 2 * kLanes) {
         const size_t half = 2 * product.bundle[index] + column / kHalfPanel, place = column % kHalfPanel * 4;
-        const uint8_t* weights = matrix.panels + half * half_bytes + place;
+        const uint8_t* weights = matrix.panels + half * half_bytes(matrix) + place;
         const uint8_t* scales = matrix.panels + kPlanes * pitch + half * groups * kLineBytes + place;
         const uint8_t* codes = product.activations.codes + row * kLineBytes;
         const GroupScale* row_scales = product.activations.scales + row;
         for (size_t g = 0; g < groups; ++g, row_scales += rows, scales += kLineBytes) {
-            __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(scales) + 4 * kLineBytes));
+            __builtin_prefetch(scales + 4 * kLineBytes);
+            prefetcher.turn();
             Ints sums[R][2] = {};
             for (int block = 0; block < matrix.group; block += kBlockInputs, codes += 2 * rows * kLineBytes) {
-                ROLLED for (int word = 0; word < kLineBytes / 2; word += 4, weights += kLineBytes, ahead += stride) {
-                    UNROLL for (int plane = 0; plane < kPlanes; ++plane)
-                        fetch(reinterpret_cast<const void*>(ahead + plane * pitch), kPairBytes);
-                    dot_quarters(sums, weights, kInOneHalf ? sizeof(Ints) : half_bytes, pitch,
-                                 {codes + word, codes + rows * kLineBytes + word});
+                ROLLED for (int word = 0; word < kLineBytes / 2; word += 4, weights += kLineBytes) {
+                    prefetcher.step(pitch);
+                    dot_quarters(sums, weights, apart, pitch, {codes + word, codes + rows * kLineBytes + word});
                 }
             }
             UNROLL for (int v = 0; v < 2; ++v) {
@@ -75,25 +109,19 @@ __attribute__((noinline)) void multiply_plane_tile(const Product& product, int i
             }
         }
     }
-    planes.ahead = ahead;
+    shared_prefetcher = prefetcher;
     ROLLED for (int s = 0; s < kTilesAcross; ++s)
         write_strip(product, index, row, s * kLanes, totals[s]);
 }
 
-INLINE void multiply_planes(const Product& product, int first_row, int end_row) {
-    const Matrix& matrix = product.matrix;
-    const size_t half_bytes = size_t(matrix.inputs) / 8 * kLineBytes;
-    const int tiles = (end_row - first_row + kTileRows - 1) / kTileRows;
-    // A lone tile that takes a line a step reads each plane in order. Otherwise the tiles share the asking for
-    // the next panel.
-    const bool in_order = tiles == 1 && kPairBytes == kLineBytes;
+INLINE void multiply_planes(const Product& product, int first_row, int end_row, Upcoming upcoming) {
+    const int tiles = (end_row - first_row + kPlaneTileRows - 1) / kPlaneTileRows;
     for (int index = 0; index < product.bundle.count; ++index) {
-        const uint8_t* asked = matrix.panels + 2 * half_bytes * (product.bundle[index] + !in_order);
-        Planes planes{half_bytes, 2 * half_bytes * matrix.panel_count, uintptr_t(asked) + kPlaneLeadBytes,
-                      size_t(kPairBytes + tiles - 1) / tiles};
+        PlanePrefetcher prefetcher(product.matrix, product.bundle[index], tiles, upcoming);
         for (int row = first_row, left = tiles; left; --left) {
             const int height = (end_row - row + left - 1) / left;
-            with_tile_rows(height, [&]<int R>() { multiply_plane_tile<R>(product, index, row, planes); });
+            with_tile_rows<kPlaneTileRows>(
+                height, [&]<int R>() { multiply_plane_tile<R>(product, index, row, prefetcher); });
             row += height;
         }
     }
