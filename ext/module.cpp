@@ -22,7 +22,8 @@ struct Processor {
         const py::ssize_t outputs = weights.shape(0), inputs = weights.shape(1);
         const Matrix format = describe_matrix(outputs, inputs, bits, group, has_offsets, rotated);
         const py::ssize_t groups = inputs / group;
-        py::array codes(format.in_shorts() ? py::dtype::of<int16_t>() : py::dtype::of<uint8_t>(), {outputs, inputs});
+        py::array codes(format.in_shorts() ? py::dtype::of<int16_t>() : py::dtype::of<uint8_t>(),
+                        {outputs, inputs});
         Array<float> scales({outputs, groups}), offsets({outputs, groups});
         float *values = weights.mutable_data(), *scale = scales.mutable_data(),
               *offset = offsets.mutable_data();

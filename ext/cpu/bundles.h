@@ -11,20 +11,19 @@ namespace treadle {
 inline int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 // A run of panels, cut into the bundles that suit so many rows. Each bundle carries on the streams of the
-// last.
+// last. A panel of 12-bit codes is several streams by itself, so their bundles are so many `neighbours`.
 struct Bundles {
-    int first, panels, count;
-    bool adjacent;  // a panel of 12-bit codes is several streams already, which the next one carries on
+    int first, panels, neighbours, count;
 
-    Bundles(const Matrix& matrix, int rows, int first, int end)
+    Bundles(const Matrix& matrix, int rows, int first, int end, int neighbours = 1)
         : first(first),
           panels(end - first),
-          count(rows > most_rows_for_bundles(matrix.bits) ? panels : divide_up(panels, kBundlePanels)),
-          adjacent(matrix.bits == 12 && count < panels) {}
+          neighbours(matrix.bits == 12 ? neighbours : rows > most_rows_for_bundles(matrix.bits)),
+          count(divide_up(panels, this->neighbours ? this->neighbours : kBundlePanels)) {}
 
     Bundle operator[](int index) const {
-        const int before = index * kBundlePanels;
-        if (adjacent) return {first + before, 1, std::min(panels - before, kBundlePanels)};
+        if (neighbours)
+            return {first + index * neighbours, 1, std::min(neighbours, panels - index * neighbours)};
         return {first + index, count, divide_up(panels - index, count)};
     }
 };

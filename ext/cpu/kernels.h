@@ -124,7 +124,7 @@ struct Bundle {
 };
 
 constexpr __attribute__((always_inline)) int most_rows_for_bundles(int bits) {
-    return bits > 8 ? 16 : bits == 8 ? 3 : 1;
+    return bits == 16 ? 16 : bits == 8 ? 3 : 1;
 }
 
 // Where each panel of a bundle goes.

@@ -39,7 +39,7 @@ struct Routing {
     };
 
     std::vector<Choice> choices;  // [row][chosen]
-    std::vector<Busy> busy;  // the experts that have any
+    std::vector<Busy> busy;       // the experts that have any
 };
 
 class Runner {

@@ -9,6 +9,9 @@
 namespace treadle {
 namespace {
 
+// Enough to even out the threads. Each task starts with cache misses, since weights have flushed the rest.
+constexpr int kTasksPerThread = 24;
+
 // Writes the best experts, best first, with their shares. A score that is not finite spoils every share.
 void choose(const Experts& op, const float* scores, Routing::Choice* choices) {
     const int count = int(op.ups.size());
@@ -96,8 +99,8 @@ Rows Runner::multiply_experts(const std::vector<Linear>& products, Rows source, 
             if (!by_slot && last && quantise_alike(op, *last))
                 copy_row(op.matrix, last_codes, last_place, each.activations, place);
             else
-                kernels_.quantise_row(source.data + (by_slot ? choice.slot : row) * source.stride, op.prologue,
-                                      op.matrix, each.activations, place, 0, op.matrix.inputs,
+                kernels_.quantise_row(source.data + (by_slot ? choice.slot : row) * source.stride,
+                                      op.prologue, op.matrix, each.activations, place, 0, op.matrix.inputs,
                                       scratch + thread * room);
             last = &op, last_codes = each.activations, last_place = place;
         }
@@ -106,9 +109,11 @@ Rows Runner::multiply_experts(const std::vector<Linear>& products, Rows source, 
     const size_t stride = stride_of(products[0].target);
     const Rows target{memory.reserve<float>(slots * stride), stride};
     tasks_.clear();
+    const int panels = int(routing.busy.size()) * products[0].matrix.panel_count;
+    const int neighbours = divide_up(panels, kTasksPerThread * pool_.size());
     for (const Routing::Busy& each : routing.busy) {
         const Matrix& matrix = products[each.expert].matrix;
-        tasks_.add({matrix, each.count, 0, matrix.panel_count});
+        tasks_.add({matrix, each.count, 0, matrix.panel_count, neighbours});
     }
     pool_.run(tasks_.count(), [&](int task, int) {
         const auto [busy, bundle] = tasks_.find(task);

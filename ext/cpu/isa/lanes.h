@@ -39,6 +39,14 @@ INLINE void store(void* to, T value) {
     __builtin_memcpy(to, &value, sizeof value);
 }
 
+// Has x computed here and once, where GCC would put that off or load it again, and run out of registers.
+INLINE Ints in_register(Ints x) {
+#if defined(__x86_64__)
+    asm volatile("" : "+v"(x));
+#endif
+    return x;
+}
+
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Ints splat(int32_t x) { return x - Ints{}; }
 

@@ -6,9 +6,11 @@
 namespace treadle {
 namespace {
 
-// A tile takes two neighbouring vectors of outputs at a time. With 8 lanes, that is a line of each plane a step.
+// A tile takes two neighbouring vectors of outputs at a time. With 8 lanes, that is a line of each plane a
+// step.
 constexpr int kPairBytes = 2 * sizeof(Ints);
-constexpr int kPlaneTileRows = 6;
+// A little slower a row than kTileRows where that is less, but worth it when it saves one of few tiles.
+constexpr int kMostTileRows = 6;
 
 // The sizes of a plane and of half a panel in it.
 INLINE size_t half_bytes(const Matrix& matrix) { return size_t(matrix.inputs) / 8 * kLineBytes; }
@@ -22,7 +24,8 @@ public:
           end_(uintptr_t(matrix.panels) + plane_bytes(matrix)),
           sequel_(uintptr_t(upcoming.start)) {
         // The first tile goes through a panel faster than all of them together.
-        const size_t bytes = 2 * half_bytes(matrix), overtaken = kPairBytes == kLineBytes ? bytes - bytes / tiles : bytes;
+        const size_t bytes = 2 * half_bytes(matrix),
+                     overtaken = kPairBytes == kLineBytes ? bytes - bytes / tiles : bytes;
         next_ = uintptr_t(matrix.panels) + panel * bytes + overtaken + kLeadBytes;
         if (panel == matrix.panel_count - 1)
             fetch(reinterpret_cast<const void*>(sequel_ + kPlanes * plane_bytes(matrix)), 4 * kLineBytes);
@@ -40,30 +43,38 @@ public:
     }
 
 private:
-    static constexpr int kLeadBytes = 2048;
+    static constexpr int kLeadBytes = 1024;
     uintptr_t next_, stride_, end_, sequel_;
 };
+
+// Taking in each plane in turn gives the last quarter's codes.
+INLINE Ints take_in(Ints last, Ints stored) { return Ints(UnsignedShorts(last ^ stored) << 4); }
 
 // Adds a word from each quarter of a block. `lines` are the block's activations.
 template <int R>
 INLINE void dot_quarters(Ints (&sums)[R][2], const uint8_t* weights, size_t apart, size_t pitch,
                          const uint8_t* const (&lines)[2]) {
-    UNROLL for (int quarter = 0; quarter <= kPlanes; ++quarter) {
-        if constexpr (R > kTileRows) asm volatile("" : : : "memory");  // no registers are left to hold planes
-        Ints pair[2] = {};
-        UNROLL for (int v = 0; v < 2; ++v) {
-            UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-                const Ints stored = load<Ints>(weights + v * apart + plane * pitch);
-                if (quarter == plane) pair[v] = stored;
-                if (quarter == kPlanes) pair[v] = Ints(UnsignedShorts(pair[v] ^ stored) << 4);
-            }
-        }
+    const auto read = [&](int plane, int v) { return load<Ints>(weights + plane * pitch + v * apart); };
+    const auto add = [&](int quarter, Ints left, Ints right) __attribute__((always_inline)) {
+        const uint8_t* codes = lines[quarter / 2] + quarter % 2 * kLineBytes / 2;
         UNROLL for (int r = 0; r < R; ++r) {
-            const Ints x =
-                splat(load<int32_t>(lines[quarter / 2] + r * kLineBytes + quarter % 2 * kLineBytes / 2));
-            dot_shorts(sums[r][0], pair[0], x), dot_shorts(sums[r][1], pair[1], x);
+            const Ints x = splat(load<int32_t>(codes + r * kLineBytes));
+            dot_shorts(sums[r][0], left, x), dot_shorts(sums[r][1], right, x);
         }
+    };
+    Ints last[2] = {};
+    UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+        const Ints left = in_register(read(plane, 0)), right = in_register(read(plane, 1));
+        add(plane, left, right);
+        if constexpr (R <= kTileRows)
+            last[0] = in_register(take_in(last[0], left)), last[1] = in_register(take_in(last[1], right));
     }
+    if constexpr (R > kTileRows) {  // the sums leave no registers for `last`, so the planes are read again
+        asm volatile("" : : : "memory");
+        UNROLL for (int plane = 0; plane < kPlanes; ++plane)
+            last[0] = take_in(last[0], read(plane, 0)), last[1] = take_in(last[1], read(plane, 1));
+    }
+    add(kPlanes, last[0], last[1]);
 }
 
 // R rows times one of the bundle's panels.
@@ -80,7 +91,8 @@ __attribute__((noinline)) void multiply_plane_tile(const Product& product, int i
     UNROLL for (int r = 0; r < R; ++r) {
         // The weights have pushed the target out of the caches since it was last used.
         fetch(target.data + (row + r) * target.stride, kPanelColumns * sizeof(float));
-        UNROLL for (int s = 0; s < kTilesAcross; ++s)
+        UNROLL for (int s = 0; s < kTilesAcross;
+                        ++s)  // `= {}` would be a string instruction, slow to start
             totals[s][r][0] = totals[s][r][1] = Floats{};
     }
     ROLLED for (unsigned column = 0; column < kPanelColumns; column += 2 * kLanes) {
@@ -96,7 +108,8 @@ __attribute__((noinline)) void multiply_plane_tile(const Product& product, int i
             for (int block = 0; block < matrix.group; block += kBlockInputs, codes += 2 * rows * kLineBytes) {
                 ROLLED for (int word = 0; word < kLineBytes / 2; word += 4, weights += kLineBytes) {
                     prefetcher.step(pitch);
-                    dot_quarters(sums, weights, apart, pitch, {codes + word, codes + rows * kLineBytes + word});
+                    dot_quarters(sums, weights, apart, pitch,
+                                 {codes + word, codes + rows * kLineBytes + word});
                 }
             }
             UNROLL for (int v = 0; v < 2; ++v) {
@@ -115,12 +128,13 @@ __attribute__((noinline)) void multiply_plane_tile(const Product& product, int i
 }
 
 INLINE void multiply_planes(const Product& product, int first_row, int end_row, Upcoming upcoming) {
-    const int tiles = (end_row - first_row + kPlaneTileRows - 1) / kPlaneTileRows;
+    const int rows = end_row - first_row, most = rows > 2 * kMostTileRows ? kTileRows : kMostTileRows;
+    const int tiles = (rows + most - 1) / most;
     for (int index = 0; index < product.bundle.count; ++index) {
         PlanePrefetcher prefetcher(product.matrix, product.bundle[index], tiles, upcoming);
         for (int row = first_row, left = tiles; left; --left) {
             const int height = (end_row - row + left - 1) / left;
-            with_tile_rows<kPlaneTileRows>(
+            with_tile_rows<kMostTileRows>(
                 height, [&]<int R>() { multiply_plane_tile<R>(product, index, row, prefetcher); });
             row += height;
         }

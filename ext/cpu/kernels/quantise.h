@@ -85,7 +85,8 @@ float quantise_twelve_bits(const float* values, int count, int16_t* codes) {
             Ints owed{};
             UNROLL for (int i = first + kPlanes * kQuarter; i >= first; i -= kQuarter) {
                 const Ints low = owed & 15;
-                const Ints code = round_to_ints((load(values + i) * inverse - to_floats(low)) / 16) * 16 + low;
+                const Ints code =
+                    round_to_ints((load(values + i) * inverse - to_floats(low)) / 16) * 16 + low;
                 store_shorts(codes + i, code);
                 owed = (owed ^ code) >> 4;
             }
