@@ -19,14 +19,14 @@ INLINE size_t plane_bytes(const Matrix& matrix) { return 2 * matrix.panel_count 
 // Asks for the planes ahead of a panel's tiles, at an even rate, and at their end for the next matrix's.
 class PlanePrefetcher {
 public:
-    INLINE PlanePrefetcher(const Matrix& matrix, int panel, int tiles, Upcoming upcoming)
+    INLINE PlanePrefetcher(const Matrix& matrix, int panel, int rows, int tiles, Upcoming upcoming)
         : stride_((kPairBytes + tiles - 1) / tiles),
           end_(uintptr_t(matrix.panels) + plane_bytes(matrix)),
           sequel_(uintptr_t(upcoming.start)) {
         // The first tile goes through a panel faster than all of them together.
         const size_t bytes = 2 * half_bytes(matrix),
                      overtaken = kPairBytes == kLineBytes ? bytes - bytes / tiles : bytes;
-        next_ = uintptr_t(matrix.panels) + panel * bytes + overtaken + kLeadBytes;
+        next_ = uintptr_t(matrix.panels) + panel * bytes + overtaken + kLeadBytesPerRow * lesser(rows, kMostTileRows);
         if (panel == matrix.panel_count - 1)
             fetch(reinterpret_cast<const void*>(sequel_ + kPlanes * plane_bytes(matrix)), 4 * kLineBytes);
     }
@@ -43,7 +43,8 @@ public:
     }
 
 private:
-    static constexpr int kLeadBytes = 1024;
+    // More rows leave memory idle, so an early request costs them less than a late one.
+    static constexpr int kLeadBytesPerRow = 512;
     uintptr_t next_, stride_, end_, sequel_;
 };
 
@@ -95,7 +96,7 @@ __attribute__((noinline)) void multiply_plane_tile(const Product& product, int i
                         ++s)  // `= {}` would be a string instruction, slow to start
             totals[s][r][0] = totals[s][r][1] = Floats{};
     }
-    ROLLED for (unsigned column = 0; column < kPanelColumns; column += 2 * kLanes) {
+    UNROLL for (unsigned column = 0; column < kPanelColumns; column += 2 * kLanes) {
         const size_t half = 2 * product.bundle[index] + column / kHalfPanel, place = column % kHalfPanel * 4;
         const uint8_t* weights = matrix.panels + half * half_bytes(matrix) + place;
         const uint8_t* scales = matrix.panels + kPlanes * pitch + half * groups * kLineBytes + place;
@@ -123,7 +124,7 @@ __attribute__((noinline)) void multiply_plane_tile(const Product& product, int i
         }
     }
     shared_prefetcher = prefetcher;
-    ROLLED for (int s = 0; s < kTilesAcross; ++s)
+    UNROLL for (int s = 0; s < kTilesAcross; ++s)
         write_strip(product, index, row, s * kLanes, totals[s]);
 }
 
@@ -131,7 +132,7 @@ INLINE void multiply_planes(const Product& product, int first_row, int end_row, 
     const int rows = end_row - first_row, most = rows > 2 * kMostTileRows ? kTileRows : kMostTileRows;
     const int tiles = (rows + most - 1) / most;
     for (int index = 0; index < product.bundle.count; ++index) {
-        PlanePrefetcher prefetcher(product.matrix, product.bundle[index], tiles, upcoming);
+        PlanePrefetcher prefetcher(product.matrix, product.bundle[index], rows, tiles, upcoming);
         for (int row = first_row, left = tiles; left; --left) {
             const int height = (end_row - row + left - 1) / left;
             with_tile_rows<kMostTileRows>(
