@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 import oracle
+from formats.checks import packed_weights
+from tiny_families import make_family
 from tiny_models import make_tiny_llama
 from treadle import Engine, _cpu
+from treadle.backends import weights as weights_module
 from treadle.backends.batch import Span
-from treadle.backends.packing import Format, Quantised, pack, round_up
+from treadle.backends.packing import Format, Quantised, pack, quantise, round_up
 
 OUTPUTS, ROWS = 13 * 32, 19  # two threads get bundles of four panels and of three
 
@@ -47,6 +50,12 @@ def multiplier(instruction_set, quantised, rows, **settings):
     )
 
 
+def assert_same_however_cut(multiply, whole):
+    for count in range(1, ROWS):
+        parts = [multiply(range(ROWS)[row : row + count]) for row in range(0, ROWS, count)]
+        np.testing.assert_array_equal(np.concatenate(parts), whole)
+
+
 @pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
 @pytest.mark.parametrize(
     ("bits", "has_offsets", "group"), [*product([4, 8], [False, True], [16, 32, 64, 192]), (16, False, 128)]
@@ -67,9 +76,58 @@ def test_foreign_codes_multiply_as_numpy_does(instruction_set, group, bits, has_
         found = multiply(range(ROWS))
         # What is left is the rounding of the activations.
         assert np.linalg.norm(found - truth) < (3e-4 if bits == 16 else 0.012) * np.linalg.norm(truth)
-        for count in range(1, ROWS):
-            parts = [multiply(range(ROWS)[row : row + count]) for row in range(0, ROWS, count)]
-            np.testing.assert_array_equal(np.concatenate(parts), found)
+        assert_same_however_cut(multiply, found)
+
+
+@pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
+@pytest.mark.parametrize(("group", "inputs"), [(64, 40), (192, 569), (256, 1280)])
+def test_twelve_bits_are_all_used_and_cannot_overflow(instruction_set, group, inputs):
+    random = np.random.default_rng(group)
+    weights = random.normal(0, 1, (OUTPUTS, inputs)).astype(np.float32)
+    weights[0], weights[1], weights[2] = 1, np.sign(weights[1]), 0
+    weights[3, ::17] = 100
+    rows = weights[:ROWS].copy()  # a row's sum is greatest with weights like itself
+    quantised = quantise(_cpu.Processor(instruction_set, 2), weights, Format(bits=12, group=group))
+
+    scales = quantised.scales.repeat(group, 1)[:, :inputs]
+    misses = quantised.codes[:, :inputs] - weights / scales
+    assert np.abs(misses).max() < 8.01 and abs(misses.mean()) < 0.15
+    assert np.linalg.norm((misses * scales)[4:]) < 5e-4 * np.linalg.norm(weights[4:])
+
+    multiply, truth = multiplier(instruction_set, quantised, rows), rows.astype(float) @ weights.T
+    found, sizes = multiply(range(ROWS)), np.linalg.norm(weights, axis=1)
+    assert (np.abs(found - truth) <= 1e-3 * np.outer(sizes[:ROWS], sizes)).all()
+    assert np.linalg.norm((found - truth)[4:, 4:]) < 7e-4 * np.linalg.norm(truth[4:, 4:])
+    assert_same_however_cut(multiply, found)
+
+
+def test_only_experts_have_twelve_bits_and_may_be_packed_in_parts(tmp_path, monkeypatch):
+    model, ids = make_family(tmp_path, "qwen3_moe, part dense"), list(range(3, 23))
+    for op, placed in packed_weights(model).placed.items():
+        assert placed.format.bits == (12 if ".experts." in op.weights[0] else 16)
+    whole = Engine(model, device="cpu").logits(ids)
+    monkeypatch.setattr(weights_module, "WEIGHTS_AT_ONCE", 1)
+    np.testing.assert_array_equal(Engine(model, device="cpu").logits(ids), whole)
+
+
+@pytest.mark.parametrize(
+    ("unlike", "limit"),
+    [({"permutation": True}, 2e-5), ({"bits": 8}, 5e-3), ({"rotated": True}, 2e-5), ({"group": 128}, 2e-5)],
+)
+def test_an_expert_of_another_format_gets_its_own_codes_of_a_row(tmp_path, monkeypatch, unlike, limit):
+    def choose_formats(program, *_):
+        def choose(op):
+            fields = {"bits": 16, "group": 64} | (unlike if ".experts.1." in op.weights[0] else {})
+            backwards = tuple(reversed(range(program.buffers[op.source])))
+            return Format(**fields | {"permutation": fields.get("permutation") and backwards})
+
+        return {op: choose(op) for op in program.linears}
+
+    monkeypatch.setattr(weights_module, "choose_formats", choose_formats)
+    model, ids = make_family(tmp_path, "mixtral, every expert"), list(range(3, 43))
+    together, singly = (Engine(model, device="cpu", step_tokens=step).logits(ids) for step in (40, 1))
+    assert oracle.divergence(oracle.logits(model, ids), together).mean() < limit
+    np.testing.assert_array_equal(together, singly)
 
 
 @pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
@@ -107,6 +165,8 @@ def test_a_model_in_short_permuted_groups(tmp_path, monkeypatch, bits, group, li
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
+        ({"bits": 12, "group": 32}, "multiple of 64"),
+        ({"bits": 12, "group": 64, "has_offsets": True}, "no offset"),
         ({"group": 48}, "16 or 32"),
         ({"group": 32, "rotated": True}, "multiple of 64"),
         ({"group": 32, "permutation": (0,) * 96}, "each of the 96 inputs once"),
@@ -114,4 +174,4 @@ def test_a_model_in_short_permuted_groups(tmp_path, monkeypatch, bits, group, li
 )
 def test_a_form_that_the_kernels_cannot_run_is_refused(fields, message):
     with pytest.raises(ValueError, match=message):
-        Format(bits=4, **fields).matrix(OUTPUTS, 96)
+        Format(**{"bits": 4} | fields).matrix(OUTPUTS, 96)

@@ -34,9 +34,22 @@ struct Model {
         return values;
     }
 
+    void write_planes(const Matrix& m, int output, const std::vector<uint32_t>& words,
+                      const std::vector<float>& scales) {
+        const auto write = [&](size_t line, const void* word) {
+            std::memcpy(&matrices.back()[line * kLineBytes + output % kHalfPanel * 4], word, 4);
+        };
+        const int half = output / kHalfPanel, halves = 2 * m.panel_count, steps = m.inputs / 8;
+        for (int plane = 0; plane < kPlanes; ++plane)
+            for (int step = 0; step < steps; ++step)
+                write((plane * halves + half) * steps + step, &words[step / 8 * 32 + plane * 8 + step % 8]);
+        for (size_t g = 0; g < scales.size(); ++g)
+            write(kPlanes * halves * steps + half * scales.size() + g, &scales[g]);
+    }
+
     Matrix matrix(int outputs, int inputs) {
         Matrix m =
-            describe_matrix(outputs, inputs, bits, group, bits == 4, bits != 16 && group == kBlockInputs);
+            describe_matrix(outputs, inputs, bits, group, bits == 4, bits <= 8 && group == kBlockInputs);
         m.panels = matrices.emplace_back(m.panel_count * m.panel_bytes).data();
         const int groups = inputs / m.group, steps = group / (bits == 16 ? 2 : 4),
                   step_words = bits == 4 ? 16 : 32;
@@ -44,6 +57,10 @@ struct Model {
             std::vector<float> values = noise(inputs, 0.15f), scales(groups), offsets(groups);
             std::vector<uint32_t> words(inputs / 2);
             kernels.quantise_weights(values.data(), m, words.data(), scales.data(), offsets.data());
+            if (bits == 12) {
+                write_planes(m, output, words, scales);
+                continue;
+            }
             const int column = output % kPanelColumns;
             for (int g = 0; g < groups; ++g) {
                 uint8_t* start = matrices.back().data() + output / kPanelColumns * m.panel_bytes +
@@ -79,7 +96,7 @@ void run(const Kernels& kernels, int bits, int key_bits, int value_bits, int gro
         return Linear{source, target, matrix, prologue, {nullptr, gated, target == residual}};
     };
     // The runs that have an adapter also have the options that Llama does without.
-    const bool options = group != kBlockInputs;
+    const bool options = group != kBlockInputs || bits == 12;
     const auto linear = [&](size_t index, Buffer source, Buffer target, bool gated) {
         Linear op = product(source, target, gated);
         if (options && gated) op.activation = {Activation::gelu};
@@ -117,7 +134,7 @@ void run(const Kernels& kernels, int bits, int key_bits, int value_bits, int gro
     for (int32_t& token : tokens) token = model.random() % kVocabulary;
     const Sampler greedy{.vocabulary = kVocabulary, .logprobs = true, .temperature = 0};
     const auto span = [&](int start, int stop) {
-        const Adapter* used = group == kBlockInputs ? nullptr : &adapter;
+        const Adapter* used = options ? &adapter : nullptr;
         return std::vector<Span>{{Tokens(tokens).first(stop), start, {}, pages, 1, &greedy, {}, {}, used}};
     };
     const Rows batch = runner.run(span(0, kTokens));
@@ -140,6 +157,7 @@ int main() {
         run(**kernels, 8, 8, 4, 64);
         run(**kernels, 4, 4, 4, 64);
         // These have an adapter too.
+        run(**kernels, 12, 16, 16, 64);
         run(**kernels, 8, 16, 16, 32);
         run(**kernels, 8, 8, 8, 16);
         run(**kernels, 4, 4, 4, 32);

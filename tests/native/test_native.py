@@ -11,7 +11,14 @@ import pytest
 pytestmark = pytest.mark.slow
 
 # How far two instruction sets' logits may be apart, as a share of their size. Rounding decides it.
-TOLERANCES = {"16/16/16": 1e-3, "8/16/16": 0.03, "8/8/8": 0.03, "8/8/4": 0.04, "4/4/4": 0.08}
+TOLERANCES = {
+    "16/16/16": 1e-3,
+    "12/16/16": 4e-3,
+    "8/16/16": 0.03,
+    "8/8/8": 0.03,
+    "8/8/4": 0.04,
+    "4/4/4": 0.08,
+}
 
 
 def build_and_run(folder, *settings, launcher=()):

@@ -22,7 +22,7 @@ MOST_REPEATED = 0.75  # beyond this share of the inputs, 8-bit codes for all are
 
 
 class Format(Struct, frozen=True, kw_only=True):
-    bits: int
+    bits: int  # 12 is for the CPU alone, and its codes can only come from `quantise`
     group: int  # inputs that share a scale: a multiple of 64, or 16 or 32 narrow codes that are not rotated
     has_offsets: bool = False
     rotated: bool = False  # by a Hadamard transform of each 64 inputs, which activations then go through too
@@ -121,8 +121,10 @@ def _in_nibbles(weights: Codes, wide: int) -> Codes:
 
 def pack(weights: Quantised, matrix: NDArray[np.uint8], first: int = 0) -> None:
     """Writes a matrix's outputs from `first` on."""
-    if weights.format.bits == 12:
-        return _pack_planes(weights, matrix, first)
+    (_pack_planes if weights.format.bits == 12 else _pack_panels)(weights, matrix, first)
+
+
+def _pack_panels(weights: Quantised, matrix: NDArray[np.uint8], first: int) -> None:
     form, (outputs, groups) = weights.format, weights.scales.shape
     count = outputs // PANEL_COLUMNS
     words: NDArray[Any] = weights.codes.view(np.uint32).reshape(count, PANEL_COLUMNS, groups, -1)

@@ -12,7 +12,7 @@ constexpr int kPairBytes = 2 * sizeof(Ints);
 // A little slower a row than kTileRows where that is less, but worth it when it saves one of few tiles.
 constexpr int kMostTileRows = 6;
 
-// The sizes of a plane and of half a panel in it.
+// Within one plane.
 INLINE size_t half_bytes(const Matrix& matrix) { return size_t(matrix.inputs) / 8 * kLineBytes; }
 INLINE size_t plane_bytes(const Matrix& matrix) { return 2 * matrix.panel_count * half_bytes(matrix); }
 
@@ -26,7 +26,8 @@ public:
         // The first tile goes through a panel faster than all of them together.
         const size_t bytes = 2 * half_bytes(matrix),
                      overtaken = kPairBytes == kLineBytes ? bytes - bytes / tiles : bytes;
-        next_ = uintptr_t(matrix.panels) + panel * bytes + overtaken + kLeadBytesPerRow * lesser(rows, kMostTileRows);
+        next_ = uintptr_t(matrix.panels) + panel * bytes + overtaken +
+                kLeadBytesPerRow * lesser(rows, kMostTileRows);
         if (panel == matrix.panel_count - 1)
             fetch(reinterpret_cast<const void*>(sequel_ + kPlanes * plane_bytes(matrix)), 4 * kLineBytes);
     }
