@@ -81,7 +81,10 @@ def random_model(model_type: str, settings: dict[str, Any], layers: int) -> Iter
     model.to_empty(device="cpu")
     for index, (name, parameter) in enumerate(model.named_parameters()):
         if parameter.ndim > 1:
-            noise = NOISE[1009 * index :][: parameter.numel()].view(parameter.shape)
+            noise, count = NOISE[1009 * index :], parameter.numel()
+            noise = (noise.repeat(count // len(noise) + 1) if count > len(noise) else noise)[:count].view(
+                parameter.shape
+            )
             inputs = parameter.shape[0 if model_type == "gpt2" and ".h." in name else -1]
             # Gemma scales its embeddings up to where the others' begin.
             unit = parameter is model.get_input_embeddings().weight and not model_type.startswith("gemma")
@@ -94,16 +97,16 @@ def random_model(model_type: str, settings: dict[str, Any], layers: int) -> Iter
         yield Path(folder)
 
 
-def open_model(folder: Path, **options: Any) -> tuple[Backend, int]:
+def open_model(folder: Path, threads: int = 1, **options: Any) -> tuple[Backend, int]:
     """With its number of KV heads."""
     checkpoint = Checkpoint.open(str(folder))
     program = build_program(checkpoint, tensors := checkpoint.tensors())
     backend = load_backend(
         program,
         tensors,
-        Options(device="cpu", **options),
+        Options(**{"device": "cpu"} | options),
         pages=JOBS * PAGES,
-        threads=1,
+        threads=threads,
         on_loading=lambda _: None,
     )
     return backend, program.attention.kv_heads
@@ -165,6 +168,13 @@ def divergences(families: list[str], layers: int) -> Iterator[list[str]]:
             yield [f"`{family}`", *(f"{mean_kl(truth, logits.tobytes()):.0e}" for logits in results)]
 
 
+def print_table(rows: Iterator[list[str]]) -> None:
+    for number, row in enumerate(rows):
+        print(f"| {' | '.join(row)} |", flush=True)
+        if number == 0:
+            print("|---" * len(row) + "|")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
@@ -180,10 +190,7 @@ def main() -> None:
     )
     # Packed weights are kept on disk, and these are of no use again.
     with tempfile.TemporaryDirectory() as os.environ["TREADLE_CACHE"]:
-        for number, row in enumerate(rows):
-            print(f"| {' | '.join(row)} |", flush=True)
-            if number == 0:
-                print("|---" * len(row) + "|")
+        print_table(rows)
 
 
 if __name__ == "__main__":

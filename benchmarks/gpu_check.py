@@ -199,7 +199,7 @@ def main() -> int:
     builds = "build" in stages or not (SITE / "treadle").exists()
     if builds and not check.install_wheels():
         return 1
-    os.environ |= {"PYTHONPATH": str(SITE), "HF_HUB_OFFLINE": "1"}
+    os.environ |= {"PYTHONPATH": str(SITE), "HF_HUB_OFFLINE": "1", "TREADLE_CACHE": str(WORK / "cache")}
     if importlib.util.find_spec("treadle"):
         os.environ |= {
             "TREADLE_CHECK_WITHOUT_SITE": "1",

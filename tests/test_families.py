@@ -92,11 +92,13 @@ def test_a_row_depends_on_nothing_beside_it(family, weights, kv, made):
         np.testing.assert_array_equal(together[2:], whole[-7:])
 
 
-@pytest.mark.parametrize(("family", "executor"), on_cuda(["gemma2", "bloom", "mistral", "qwen3_moe"]))
+@pytest.mark.parametrize(
+    ("family", "executor"), on_cuda(["gemma2", "bloom", "mistral", "qwen3_moe", "mixtral"])
+)
 def test_a_row_depends_on_nothing_beside_it_on_the_gpu(family, executor, made, open_executor):
     backend, ids = open_executor(made(family)[0], executor, weights="q4", kv="q8"), random_tokens(200)
     np.testing.assert_array_equal(
-        logits_in_steps(backend, ids, 130, 131, 135, 192, 193), logits_in_steps(backend, ids)
+        logits_in_steps(backend, ids, 130, 131, 135, 137, 145, 160, 192, 193), logits_in_steps(backend, ids)
     )
 
 

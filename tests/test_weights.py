@@ -12,6 +12,7 @@ import oracle
 from formats.checks import packed_weights
 from tiny_models import make_tiny_llama
 from treadle import Engine, _cpu
+from treadle.backends import weight_cache
 from treadle.backends import weights as weights_module
 from treadle.backends.batch import Span
 from treadle.backends.packing import Format, Quantised, pack
@@ -79,7 +80,7 @@ def test_the_second_start_reads_the_cache_unless_the_content_changed(model_copy,
 )
 def test_a_damaged_cache_is_made_again(tiny_model, quantisations, damage):
     first = Engine(tiny_model, weights="q8").logits([5, 6])
-    [path] = weights_module.cache_folder().iterdir()
+    [path] = weight_cache.cache_folder().iterdir()
     path.write_bytes(damage(path.read_bytes()))
     quantisations.clear()
     np.testing.assert_array_equal(Engine(tiny_model, weights="q8").logits([5, 6]), first)
@@ -93,16 +94,16 @@ def test_a_cache_that_cannot_be_written_does_not_stop_the_run(tiny_model, quanti
 
 def test_the_cache_keeps_the_files_that_were_used_last(tiny_model, quantisations, monkeypatch):
     Engine(tiny_model, weights="q8")
-    folder = weights_module.cache_folder()
+    folder = weight_cache.cache_folder()
     [used] = folder.iterdir()
-    stale, abandoned = folder / f"{'0' * 32}-q4-{'0' * 16}", folder / f"{weights_module.DRAFT_PREFIX}x"
+    stale, abandoned = folder / f"{'0' * 32}-q4-{'0' * 16}", folder / f"{weight_cache.DRAFT_PREFIX}x"
     foreign = folder / "notes.txt"
     stale.write_bytes(used.read_bytes())
     foreign.write_bytes(used.read_bytes())
     abandoned.mkdir()
     for age, path in enumerate([stale, used, abandoned, foreign]):
         os.utime(path, (1000 - age, 1000 - age))
-    monkeypatch.setattr(weights_module, "FOLDER_LIMIT_BYTES", 2.5 * used.stat().st_size)
+    monkeypatch.setattr(weight_cache, "FOLDER_LIMIT_BYTES", 2.5 * used.stat().st_size)
     Engine(tiny_model, weights="q8")
     Engine(tiny_model, weights="q4")
     assert len(set(folder.iterdir()) - {used, foreign}) == 1

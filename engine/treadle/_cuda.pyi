@@ -13,6 +13,7 @@ PACKED_UNIT: float
 CHUNK: int
 MAX_HEAD_WIDTH: int
 MAX_RANK: int
+LEAST_SLOT_ROWS: int
 CANDIDATES: int
 
 def device_count() -> int:
@@ -61,10 +62,7 @@ class Runner:
         self,
         *,
         kept: bool,
-        weights: Tensor,
-        bits: int,
-        outputs: int,
-        inputs: int,
+        weights: Any,
         operand: Tensor,
         squares: Tensor | None,
         norm_width: int,
@@ -82,13 +80,21 @@ class Runner:
     def add_normalise(
         self, kept: bool, source: Tensor, norm: Any, accumulate: bool, output: Any, /
     ) -> None: ...
-    def add_head_norms(self, heads: Tensor, norm: Any, /) -> None: ...
     def add_experts(
         self, kept: bool, mixture: Any, routes: Tensor, operand: Tensor, output: Any, /
     ) -> None: ...
     def add_turns(self, frequencies: Tensor, pairs: int, magnitude: float, turns: Tensor, /) -> None: ...
     def add_store(
-        self, cache: Tensor, layer: int, heads: Tensor, turns: Tensor, pairs: int, queries: Tensor, /
+        self,
+        cache: Tensor,
+        layer: int,
+        heads: Tensor,
+        turns: Tensor,
+        pairs: int,
+        norm: Any,
+        centres: Tensor | None,
+        queries: Tensor,
+        /,
     ) -> None: ...
     def add_attend(
         self,

@@ -23,6 +23,8 @@ constexpr int kMaxHeadWidth = 256;
 constexpr int kMaxRank = 2048;  // of an adapter, summed over the weights of one product
 constexpr int kCandidates = 64;
 constexpr int kLowBand = 8, kHighBand = 32, kHighestBand = 128;  // rows that one block of a product can take
+constexpr int kLeastSlotRows =
+    kLowBand * kLowBand;  // in a step of few rows, each choice may get a slot for each
 
 __host__ __device__ constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 
@@ -76,14 +78,20 @@ struct Bytes {
     size_t count;
 };
 
+// Below 16 bits, each `group` inputs of an output have a bfloat16 scale and shift.
+__host__ __device__ constexpr int tile_bytes(int bits, int group) {
+    return kChunk * (kChunk * bits / 8 + (bits < 16) * kChunk / group * 4);
+}
+
 // At 16 bits, plain rows of bfloat16, which cuBLAS can read too. Below that, [tile][chunk] of packed tiles;
-// see kernels/weights.h.
+// see kernels/weights.h. The matrices of a layer's experts follow one another, and so do their orders.
 struct Matrix {
     const uint8_t* data;
-    int bits;
+    int bits, group = kChunk;
     int tiles, chunks;  // of outputs and of inputs
+    const int* order;   // which of the operand's columns each input is, or -1 for none; null if in order
 
-    size_t bytes() const { return size_t(tiles) * chunks * kChunk * (kChunk * bits / 8 + (bits < 16) * 4); }
+    __host__ __device__ size_t bytes() const { return size_t(tiles) * chunks * tile_bytes(bits, group); }
 };
 
 enum class Dtype { float32, float16, bfloat16 };
@@ -118,6 +126,8 @@ struct Product {
     Phase phase;
     Matrix matrix;
     const Bf16* operand;
+    int operand_chunks;
+    Bf16* arranged;        // a copy of the operand, for when its rows or columns are wanted in another order
     const float* squares;  // null without a norm
     int norm_width;
     float norm_epsilon;
@@ -149,13 +159,6 @@ struct Normalise {
     Output output;
 };
 
-// In place. The norm has weights for each of the heads in turn.
-struct NormaliseHeads {
-    float* heads;
-    int stride, count;
-    Norm norm;
-};
-
 struct Choice {
     int expert, slot;
     float share;
@@ -169,7 +172,9 @@ struct Band {
 struct Bands {
     const Band* bands;
     int count;
-    const uint8_t* const* matrices;  // of each expert
+    int chosen;          // the fewest that are not empty
+    bool take_all_rows;  // each reads the step's rows, and not slots
+    bool known_early;    // before the previous kernel began
 };
 
 struct Experts {
@@ -177,11 +182,8 @@ struct Experts {
     const float* routes;
     int routes_stride, count, chosen;
     bool renormalises;
-    const Bf16* operand;
-    Product up, down;                // whose rows are slots, and whose matrices give only the shape
-    const uint8_t* const* matrices;  // each expert's for `up`, then for `down`
+    Product up, down;  // whose results are slots
     int most_slots;
-    Bf16* slots;      // the operand of `up`
     Choice* choices;  // [row][chosen]
     Band* bands;      // room for one a slot
     Output output;
@@ -224,7 +226,9 @@ struct Store {
     int stride;
     const float2* turns;
     int pairs;
-    Bf16* queries;  // [row][head][padded width]
+    Norm norm;             // with weights for each query and key head in turn, or with none
+    const float* centres;  // [KV head][width], which turned keys are stored less; or null
+    Bf16* queries;         // [row][head][padded width]
 };
 
 struct Scoring {
@@ -287,10 +291,12 @@ void launch(const Store&, const Launch&);
 void launch(const Attend&, const Launch&);
 void launch(const Select&, const Launch&);
 void launch(const Normalise&, const Launch&);
-void launch(const NormaliseHeads&, const Launch&);
 void launch(const Experts&, const Launch&);
 // The product of bands of one of the three heights, each with its expert's matrix.
 void launch_bands(const Product&, const Bands&, int height, const Launch&);
+// Fills the product's `arranged`. With experts, a slot gets the row that chose it, or with `from_slots` its
+// own.
+void launch_arrange(const Product&, const Experts*, bool from_slots, const Launch&);
 // Fills the product's `update`.
 void launch_adapters(const Product&, const Launch&);
 

@@ -69,33 +69,22 @@ public:
         runner.add(op);
     }
 
-    void add_product(bool kept, const py::object& weights, int bits, int outputs, int inputs,
-                     const py::object& operand, const py::object& squares, int norm_width, float norm_epsilon,
-                     const py::object& bias, bool gated, bool accumulate, const py::object& output,
-                     int adapter_entry, const py::object& lowered, const py::object& update, int activation,
-                     float limit) {
+    void add_product(bool kept, const py::object& weights, const py::object& operand,
+                     const py::object& squares, int norm_width, float norm_epsilon, const py::object& bias,
+                     bool gated, bool accumulate, const py::object& output, int adapter_entry,
+                     const py::object& lowered, const py::object& update, int activation, float limit) {
         require(0 <= activation && activation <= Activation::clip, "the activation is unknown");
-        require(bits == 4 || bits == 8 || bits == 16, "weights have 4, 8 or 16 bits");
-        require(outputs > 0 && inputs > 0 && outputs % kChunk == 0 && inputs % kChunk == 0,
-                "a matrix is whole chunks");
-        Matrix matrix{nullptr, bits, outputs / kChunk, inputs / kChunk};
-        matrix.data = hold<uint8_t>(weights, matrix.bytes());
-        const Product op{kept ? kKept : kAll,
-                         matrix,
-                         hold<Bf16>(operand, rows_ * inputs),
-                         hold<float>(squares, rows_ * inputs / kChunk),
-                         norm_width,
-                         norm_epsilon,
-                         hold<float>(bias, outputs),
-                         gated,
-                         accumulate,
-                         output_of(output),
-                         adapter_entry,
-                         hold<float>(lowered, rows_ * kMaxRank),
-                         hold<float>(update, rows_ * outputs),
-                         {Activation::Kind(activation), limit}};
-        require(op.operand && op.operand != op.output.operand,
-                "a product needs an operand apart from its own");
+        Product op = product_of(kept, weights, 1, operand, rows_, rows_);
+        const int outputs = op.matrix.tiles * kChunk;
+        op.squares = hold<float>(squares, rows_ * op.operand_chunks);
+        op.norm_width = norm_width, op.norm_epsilon = norm_epsilon;
+        op.bias = hold<float>(bias, outputs);
+        op.gated = gated, op.accumulate = accumulate;
+        op.output = output_of(output);
+        op.adapter_entry = adapter_entry;
+        op.lowered = hold<float>(lowered, rows_ * kMaxRank), op.update = hold<float>(update, rows_ * outputs);
+        op.activation = {Activation::Kind(activation), limit};
+        require(op.operand != op.output.operand, "a product needs an operand apart from its own");
         require(outputs == op.output.stride * (1 + gated), "a matrix does not fit its target");
         require(!gated || !(accumulate || op.output.gain),
                 "a gated product neither accumulates nor feeds a norm");
@@ -113,35 +102,25 @@ public:
         runner.add(op);
     }
 
-    void add_head_norms(const py::object& heads, const py::object& norm) {
-        const int stride = heads.attr("stride")(0).cast<int>(), count = shape_.heads + shape_.kv_heads;
-        const NormaliseHeads op{hold<float>(heads, rows_ * stride), stride, count, norm_of(norm, count)};
-        require(op.norm.width * count <= stride, "the norms do not fit the heads");
-        runner.add(op);
-    }
-
     void add_experts(bool kept, const py::object& mixture, const py::object& routes,
                      const py::object& operand, const py::object& output) {
         const auto number = [&](const char* name) { return mixture.attr(name).cast<int>(); };
         const Output target = output_of(output);
-        const int count = number("count"), chosen = number("chosen"), inner = number("inner"),
-                  width = target.stride;
+        const int count = number("count"), chosen = number("chosen"), width = target.stride;
         const int routes_stride = routes.attr("stride")(0).cast<int>();
-        require(0 < chosen && chosen <= count && count <= routes_stride && target.values,
-                "the experts do not fit their buffers");
-        const size_t slots = rows_ * chosen;
-        Bf16* inputs = hold<Bf16>(mixture.attr("inputs"), slots * width);
-        Product up{}, down{};
-        up.matrix = {nullptr, number("up_bits"), 2 * inner / kChunk, width / kChunk};
-        up.operand = inputs, up.gated = true, up.output.stride = inner;
-        down.matrix = {nullptr, number("down_bits"), width / kChunk, inner / kChunk};
-        down.operand = up.output.operand = hold<Bf16>(mixture.attr("expanded"), slots * inner);
+        const size_t slots = std::max<size_t>(rows_, kLeastSlotRows) * chosen;
+        Product up = product_of(kept, mixture.attr("up"), count, operand, rows_, slots);
+        Product down = product_of(kept, mixture.attr("down"), count, mixture.attr("expanded"), slots, slots);
+        up.gated = true, up.output.stride = down.operand_chunks * kChunk,
+        up.output.operand = const_cast<Bf16*>(down.operand);
         down.output.stride = width, down.output.values = hold<float>(mixture.attr("results"), slots * width);
-        runner.add(Experts{
-            kept ? kKept : kAll, hold<float>(routes, rows_ * routes_stride), routes_stride, count, chosen,
-            mixture.attr("renormalises").cast<bool>(), hold<Bf16>(operand, rows_ * width), up, down,
-            hold<const uint8_t*>(mixture.attr("matrices"), 2 * count), int(slots), inputs,
-            hold<Choice>(mixture.attr("choices"), slots), hold<Band>(mixture.attr("bands"), slots), target});
+        require(0 < chosen && chosen <= count && count <= routes_stride && target.values && up.arranged &&
+                    up.matrix.tiles == 2 * down.operand_chunks && down.matrix.tiles * kChunk == width,
+                "the experts do not fit their buffers");
+        runner.add(Experts{up.phase, hold<float>(routes, rows_ * routes_stride), routes_stride, count, chosen,
+                           mixture.attr("renormalises").cast<bool>(), up, down, int(slots),
+                           hold<Choice>(mixture.attr("choices"), slots),
+                           hold<Band>(mixture.attr("bands"), slots), target});
     }
 
     void add_turns(const py::object& frequencies, int pairs, float magnitude, const py::object& turns) {
@@ -151,13 +130,16 @@ public:
     }
 
     void add_store(const py::object& cache, int layer, const py::object& heads, const py::object& turns,
-                   int pairs, const py::object& queries) {
+                   int pairs, const py::object& norm, const py::object& centres, const py::object& queries) {
         require(0 <= pairs && 2 * pairs <= shape_.head_width, "a rotation does not fit a head");
         const int stride = heads.attr("stride")(0).cast<int>();
         require(stride >= (shape_.heads + 2 * shape_.kv_heads) * shape_.head_width,
                 "the source is not all heads");
+        const Norm norms = norm.is_none() ? Norm{} : norm_of(norm, shape_.heads + shape_.kv_heads);
+        require(!norms.weight || norms.width == shape_.head_width, "the norms do not fit the heads");
         runner.add(Store{layer_of(cache, layer), hold<float>(heads, rows_ * stride), stride,
-                         hold<float2>(turns, rows_ * std::max(pairs, 1)), pairs, queries_of(queries)});
+                         hold<float2>(turns, rows_ * std::max(pairs, 1)), pairs, norms,
+                         hold<float>(centres, shape_.kv_heads * shape_.head_width), queries_of(queries)});
     }
 
     void add_attend(const py::object& cache, int layer, const py::object& queries, const py::object& output,
@@ -235,6 +217,28 @@ private:
                 counts};
     }
 
+    // As far as its matrices and its operand go.
+    Product product_of(bool kept, const py::object& weights, size_t matrices, const py::object& operand,
+                       size_t operand_rows, size_t arranged_rows) {
+        const auto number = [&](const char* name) { return weights.attr("shape").attr(name).cast<int>(); };
+        const int bits = number("bits"), group = number("group"), outputs = number("outputs"),
+                  inputs = number("inputs");
+        const int width = operand.attr("stride")(0).cast<int>();
+        require(bits == 4 || bits == 8 || bits == 16, "weights have 4, 8 or 16 bits");
+        require(group == 16 || group == 32 || group == kChunk, "a group has 16, 32 or 64 inputs");
+        require(
+            outputs > 0 && inputs > 0 && outputs % kChunk == 0 && inputs % kChunk == 0 && width % kChunk == 0,
+            "a matrix is whole chunks");
+        Product op{kept ? kKept : kAll, {nullptr, bits, group, outputs / kChunk, inputs / kChunk}};
+        op.matrix.data = hold<uint8_t>(weights.attr("data"), matrices * op.matrix.bytes());
+        op.matrix.order = hold<int>(weights.attr("order"), matrices * inputs);
+        op.operand = hold<Bf16>(operand, operand_rows * width), op.operand_chunks = width / kChunk;
+        op.arranged = hold<Bf16>(weights.attr("arranged"), arranged_rows * inputs);
+        require(op.matrix.order ? op.arranged != nullptr : inputs == width,
+                "a matrix does not fit its source");
+        return op;
+    }
+
     Output output_of(const py::object& output) {
         const int stride = output.attr("stride").cast<int>();
         require(stride > 0 && stride % kChunk == 0, "a buffer is whole chunks");
@@ -283,6 +287,7 @@ PYBIND11_MODULE(_cuda, module) {
     module.attr("CHUNK") = kChunk;
     module.attr("MAX_HEAD_WIDTH") = kMaxHeadWidth;
     module.attr("MAX_RANK") = kMaxRank;
+    module.attr("LEAST_SLOT_ROWS") = kLeastSlotRows;
     module.attr("CANDIDATES") = kCandidates;
     module.def("device_count", device_count);
     module.def("compiled_architecture", [](int device) {
@@ -305,12 +310,10 @@ PYBIND11_MODULE(_cuda, module) {
              py::kw_only(), "rows"_a, "pages"_a, "vocabulary"_a, "records"_a, "sums"_a, "arrivals"_a,
              "overlaps"_a)
         .def("add_gather", &BoundRunner::add_gather)
-        .def("add_product", &BoundRunner::add_product, py::kw_only(), "kept"_a, "weights"_a, "bits"_a,
-             "outputs"_a, "inputs"_a, "operand"_a, "squares"_a, "norm_width"_a, "norm_epsilon"_a, "bias"_a,
-             "gated"_a, "accumulate"_a, "output"_a, "adapter_entry"_a, "lowered"_a, "update"_a,
-             "activation"_a, "limit"_a)
+        .def("add_product", &BoundRunner::add_product, py::kw_only(), "kept"_a, "weights"_a, "operand"_a,
+             "squares"_a, "norm_width"_a, "norm_epsilon"_a, "bias"_a, "gated"_a, "accumulate"_a, "output"_a,
+             "adapter_entry"_a, "lowered"_a, "update"_a, "activation"_a, "limit"_a)
         .def("add_normalise", &BoundRunner::add_normalise)
-        .def("add_head_norms", &BoundRunner::add_head_norms)
         .def("add_experts", &BoundRunner::add_experts)
         .def("add_turns", &BoundRunner::add_turns)
         .def("add_store", &BoundRunner::add_store)

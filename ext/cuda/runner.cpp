@@ -10,7 +10,7 @@ namespace treadle::gpu {
 namespace {
 
 // Blocks past a step's rows leave at once, so a bucket may be up to twice as large.
-int bucket_of(int rows) { return rows ? std::max(8u, std::bit_ceil(unsigned(rows))) : 0; }
+int bucket_of(int rows, int least) { return rows ? std::max<int>(least, std::bit_ceil(unsigned(rows))) : 0; }
 
 template <class T>
 T* create(auto make) {
@@ -66,6 +66,8 @@ void Runner::add(Op op) {
         select->candidates = static_cast<Candidates*>(candidates_.device.get());
         selects_ = true;
     }
+    if (std::holds_alternative<Experts>(op))
+        least_bucket_ = 1;  // whose blocks are as many as the rows' choices
     ops_.push_back(op);
 }
 
@@ -80,7 +82,7 @@ void Runner::begin(const std::vector<Span>& spans, int vocabulary, int long_rows
 
     launch_.stream = stream;
     launch_.step = static_cast<const Step*>(step_.device.get());
-    for (Phase phase : {kAll, kKept}) launch_.rows[phase] = bucket_of(batch_.step.rows[phase]);
+    for (Phase phase : {kAll, kKept}) launch_.rows[phase] = bucket_of(batch_.step.rows[phase], least_bucket_);
     for (Breadth breadth : {kNarrow, kWide}) launch_.breadths[breadth] = batch_.step.task_counts[breadth] > 0;
     running_ = true;
     check(cudaMemcpyAsync(step_.device.get(), step_.host.get(), batch_.bytes.size(), cudaMemcpyHostToDevice,

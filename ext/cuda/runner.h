@@ -9,7 +9,7 @@
 
 namespace treadle::gpu {
 
-using Op = std::variant<Gather, Product, Turns, Store, Attend, Select, Normalise, NormaliseHeads, Experts>;
+using Op = std::variant<Gather, Product, Turns, Store, Attend, Select, Normalise, Experts>;
 
 // Frees a handle of the runtime. At exit the runtime may have gone first, so failures are ignored.
 template <auto Free>
@@ -67,6 +67,7 @@ private:
     Limits limits_;
     std::vector<Op> ops_;
     bool selects_ = false;
+    int least_bucket_ = kLowBand;
 
     Batch batch_;
     Launch launch_{};

@@ -156,11 +156,35 @@ def test_fast_prefill_is_marked_as_not_replayable(small_model):
     assert result.new_tokens == 2 and not result.engine.replayable
 
 
+def test_a_second_start_reads_packed_weights_back(small_model, tmp_path, monkeypatch):
+    from treadle.backends import weight_cache
+    from treadle.backends.cuda import holdings
+
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path))
+    monkeypatch.setattr(weight_cache, "FOLDER_LIMIT_BYTES", 1)  # a larger model is still kept whole
+    first, load, loaded = (
+        logits_in_steps(open_backend(small_model, weights="q4"), TOKENS[:9]),
+        holdings.load_matrix,
+        [],
+    )
+    damaged = min(weight_cache.cache_folder().iterdir())
+    damaged.write_bytes(damaged.read_bytes()[::-1])
+    monkeypatch.setattr(holdings, "load_matrix", lambda op, *others: loaded.append(op) or load(op, *others))
+    monkeypatch.setattr(weight_cache, "FOLDER_LIMIT_BYTES", 10**9)
+    np.testing.assert_array_equal(logits_in_steps(open_backend(small_model, weights="q4"), TOKENS[:9]), first)
+    assert len(loaded) == 1
+
+
 def test_warm_up_stops_kernels_that_disagree(small_model, monkeypatch):
     from treadle.backends.cuda import holdings
 
     load = holdings.load_matrix
-    monkeypatch.setattr(holdings, "load_matrix", lambda *arguments: load(*arguments).roll(1, 1))
+
+    def load_askew(op, shape, tensors, matrix, *others):
+        load(op, shape, tensors, matrix, *others)
+        matrix.copy_(matrix.roll(2, 1))
+
+    monkeypatch.setattr(holdings, "load_matrix", load_askew)
     with pytest.raises(TreadleError, match="disagree with the reference executor"):
         Engine(small_model)
 

@@ -138,6 +138,7 @@ def test_a_few_large_activations_do_not_spoil_four_bits(tmp_path, monkeypatch):
 
     balanced = divergence()
     monkeypatch.setattr(balancing, "gated_feeders", lambda _: {})
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path))
     assert balanced < divergence() / 2
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from treadle import _cpu
 from treadle.backends import host
 from treadle.backends.cuda import detection
-from treadle.backends.weights import cache_folder
+from treadle.backends.weight_cache import cache_folder
 from treadle.selfcheck import check_kernels
 from treadle_tui.text import visible
 

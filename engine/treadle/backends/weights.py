@@ -1,20 +1,10 @@
-"""A Program's matrices, packed one after another in the order of use, and kept on disk when quantised."""
+"""A Program's matrices, packed one after another in the order of use."""
 
-import contextlib
-import mmap
-import os
-import re
-import shutil
-import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Set
 from functools import partial
 from operator import itemgetter
-from pathlib import Path
 
 import numpy as np
-import platformdirs
-import xxhash
 from msgspec import Struct
 from numpy.typing import NDArray
 
@@ -24,21 +14,15 @@ from treadle.backends import host
 from treadle.backends.balance import expected_sizes, gated_feeders, weight_factors
 from treadle.backends.packing import Format, Quantised, carry, in_panel_order, pack, quantise, round_up
 from treadle.backends.program import LOGITS, Attend, Embed, Linear, Program
+from treadle.backends.weight_cache import WeightCache
 from treadle.checkpoint import Tensors
 from treadle.checkpoint.codes import Codes, Join, Layout
 from treadle.errors import CheckpointError
 from treadle.events import Loading, OnLoading
 from treadle.options import WeightFormat
 
-# Raise this whenever the same checkpoint and formats would give other bytes.
-LAYOUT_VERSION = 2
 # Few enough that the float32 copy stays in the processor's cache.
 WEIGHTS_AT_ONCE = 1 << 19
-FOLDER_LIMIT_BYTES = 20 * 10**9
-# Only these are pruned, since TREADLE_CACHE may name a folder that holds other things.
-SAVED_NAME, DRAFT_PREFIX = re.compile(r"[0-9a-f]{32}-\w+-[0-9a-f]{16}"), ".treadle-draft-"
-# A draft this old was left by a process that was killed while it saved.
-ABANDONED_AFTER_S = 3600
 
 
 class Placed(Struct, frozen=True):
@@ -50,9 +34,14 @@ class Placed(Struct, frozen=True):
 
 
 def choose_formats(
-    program: Program, tensors: Tensors, weights: WeightFormat, runs: Callable[[Format], bool] = lambda _: True
+    program: Program,
+    tensors: Tensors,
+    weights: WeightFormat,
+    *,
+    rounds_activations: bool = True,
+    expanded: Set[Linear] = frozenset(),
 ) -> dict[Linear, Format]:
-    """A checkpoint's own codes are kept where the executor `runs` them, unless `weights` is narrower."""
+    """A checkpoint's own codes are kept, unless `weights` is narrower or the product is to be `expanded`."""
     # The head and the queries, keys and values are a small part of the weights but most of the error.
     sensitive = {LOGITS} | {op.source for op in program.ops if isinstance(op, Attend)}
 
@@ -62,13 +51,10 @@ def choose_formats(
         # In 16 bits the head would take much of each step.
         if op.target == LOGITS and tensors.is_quantised and not op.precise:
             chosen = Format(bits=8, group=BLOCK_INPUTS, rotated=True)
-        if layout := _layout(op, tensors):
-            for own in (
-                Format.carrying(layout, inputs, sensitive=is_sensitive),
-                Format.carrying(layout, inputs),
-            ):
-                if own and own.bits <= chosen.bits and runs(own):
-                    return own
+        if op not in expanded and (layout := _layout(op, tensors)):
+            own = Format.carrying(layout, inputs, sensitive=is_sensitive and rounds_activations)
+            if own and own.bits <= chosen.bits:
+                return own
         return chosen
 
     return {op: choose(op) for op in program.linears}
@@ -139,24 +125,13 @@ class PackedWeights:
     ) -> NDArray[np.uint8]:
         if all(each.format.bits == 16 for each in self.placed.values()):  # as quick to pack as to read back
             return self._pack(processor, on_loading)
-        path = self._cache_path(instruction_set)
-        if (saved := _open_saved(path, self.nbytes)) is not None:
-            with contextlib.suppress(OSError):
-                os.utime(path)  # so that it is the last to be pruned
+        cache = WeightCache(self._tensors, self._weights, instruction_set, self.nbytes)
+        recipe = [(op, placed.format) for op, placed in self.placed.items()]
+        if (packed := cache.read(recipe, self.nbytes)) is None:
+            cache.write(recipe, packed := self._pack(processor, on_loading))
+        else:
             on_loading(Loading("load", self.nbytes, self.nbytes))
-            return saved
-        packed = self._pack(processor, on_loading)
-        with contextlib.suppress(OSError):  # a full or read-only disk only makes the next start slower
-            _save(packed, path)
         return packed
-
-    def _cache_path(self, instruction_set: str) -> Path:
-        # Instruction sets round differently while fitting scales, and replay depends on every bit.
-        recipe = LAYOUT_VERSION, instruction_set, [(op, placed.format) for op, placed in self.placed.items()]
-        name = (
-            f"{self._tensors.content_hash}-{self._weights}-{xxhash.xxh3_64_hexdigest(repr(recipe).encode())}"
-        )
-        return cache_folder() / name
 
     def _pack(self, processor: _cpu.Processor, on_loading: OnLoading) -> NDArray[np.uint8]:
         packed = host.reserve_memory(self.nbytes)
@@ -190,38 +165,3 @@ class PackedWeights:
             if not np.isfinite(quantised.scales).all():
                 raise not_finite(op)
             yield quantised
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("TREADLE_CACHE") or platformdirs.user_cache_dir("treadle")) / "weights"
-
-
-def _open_saved(path: Path, size: int) -> NDArray[np.uint8] | None:
-    """None if the file is missing or damaged."""
-    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
-        content = host.as_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        if xxhash.xxh3_128_digest(content[:size].data) == content[size:].tobytes():
-            return content[:size]
-    return None
-
-
-def _save(packed: NDArray[np.uint8], path: Path) -> None:
-    """Replaces the file in one move, since another process may have it mapped."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _prune(path.parent, FOLDER_LIMIT_BYTES - packed.nbytes)
-    with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=path.parent) as folder:
-        draft = Path(folder) / path.name
-        with draft.open("wb") as file:
-            file.write(packed.data)
-            file.write(xxhash.xxh3_128_digest(packed.data))
-        draft.replace(path)
-
-
-def _prune(folder: Path, room: int) -> None:
-    """Keeps the files that were used last. A process that has one of the others mapped is not disturbed."""
-    entries = [(path, path.lstat()) for path in folder.iterdir()]
-    for path, status in sorted(entries, key=lambda entry: -entry[1].st_mtime_ns):
-        if path.name.startswith(DRAFT_PREFIX) and time.time() - status.st_mtime > ABANDONED_AFTER_S:
-            shutil.rmtree(path, ignore_errors=True)
-        elif SAVED_NAME.fullmatch(path.name) and (room := room - status.st_size) < 0:
-            path.unlink(missing_ok=True)

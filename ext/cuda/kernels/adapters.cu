@@ -17,7 +17,7 @@ __global__ void lower(const Step* step, const Product op) {
     await_previous();
     if (int(blockIdx.x) >= step->rows[op.phase]) return;
     const LowRank update = own_update(step, op);
-    const size_t row = blockIdx.x, inputs = op.matrix.chunks * kChunk;
+    const size_t row = blockIdx.x, inputs = op.operand_chunks * kChunk;
     for (int rank = blockIdx.y * kWarps + warp(); rank < update.rank; rank += kBlocksPerRow * kWarps) {
         float sum = 0;
         _Pragma("unroll 8") for (size_t i = 4 * lane(); i < inputs; i += 4 * kLanes) {

@@ -1,5 +1,6 @@
 // Writing tokens into the cache, and reading them back as plain rows.
 #include "head.h"
+#include "moments.h"
 
 namespace treadle::gpu {
 namespace {
@@ -38,18 +39,19 @@ DEVICE Octet read_octet(const uint8_t* words, int bits) {
     return {pair(0), pair(1), pair(2), pair(3)};
 }
 
+// N floats from `element` on, if they are wanted.
 template <int N>
-struct alignas(N < 4 ? N * sizeof(float) : kPiece) Run {
-    float at[N];
-};
+DEVICE Run<float, N> load_run(const float* values, int element, bool wanted) {
+    return wanted ? as<Run<float, N>>(values + element) : Run<float, N>{};
+}
 
 // N elements of a head from `element` on, turned if they are among its first `pairs` pairs.
-template <int N>
-DEVICE void load_turned(float* x, const float* head, int width, int element, const float2* turns, int pairs) {
+template <int N, class Load>
+DEVICE void load_turned(float* x, Load load, int width, int element, const float2* turns, int pairs) {
     const bool turned = element < 2 * pairs, second = element >= pairs;
-    const Run<N> own = element < width ? as<Run<N>>(head + element) : Run<N>{};
-    const Run<N> other = turned ? as<Run<N>>(head + element + (second ? -pairs : pairs)) : Run<N>{};
-    const Run<2 * N> turn = turned ? as<Run<2 * N>>(turns + element - second * pairs) : Run<2 * N>{};
+    const auto own = load(element, element < width),
+               other = load(element + (second ? -pairs : pairs), turned);
+    const auto turn = load_run<2 * N>(&turns->x, 2 * (element - second * pairs), turned);
     UNROLL for (int i = 0; i < N; ++i)
         x[i] = turned ? fmaf(own.at[i], turn.at[2 * i],
                              (second ? other.at[i] : -other.at[i]) * turn.at[2 * i + 1])
@@ -66,7 +68,7 @@ __global__ void compute_turns(const Step* step, const Turns op) {
 }
 
 // A warp takes one head of four rows. It loads N floats at a time.
-template <int Width, int N>
+template <int Width, int N, bool Normed>
 __global__ void __launch_bounds__(kWarps* kLanes) store(const Step* step, const Store op) {
     constexpr int kChunks = Width / kChunk;
     const Cache& cache = op.cache;
@@ -75,15 +77,40 @@ __global__ void __launch_bounds__(kWarps* kLanes) store(const Step* step, const 
     const bool real = first_row + head_of_lane() < rows;
     const size_t row = min(first_row + head_of_lane(), rows - 1);
     const int slot = step->at<int>(step->slots)[row];
+    const int width = cache.head_width, normed_heads = cache.heads + cache.kv_heads;
+    if (Normed)
+        prefetch_floats(op.norm.weight, normed_heads * width),
+            prefetch_floats(op.norm.bias, normed_heads * width);
+    prefetch_floats(op.centres, cache.kv_heads * width);
     await_previous();
     if (first_row >= rows || head >= cache.heads + 2 * cache.kv_heads) return;
 
-    const bool is_value = head >= cache.heads + cache.kv_heads, packed = cache.key_bits < 16;
-    const float* source = op.heads + row * op.stride + head * cache.head_width;
+    const bool is_value = head >= normed_heads, packed = cache.key_bits < 16;
+    const float* source = op.heads + row * op.stride + head * width;
+    Moments moments{};
+    if (Normed)
+        moments = moments_of(op.norm, source, lane() % 8, 8, [](float x) { return sum_lanes<1, 8>(x); });
+    const auto load = [&](int element, bool wanted) {
+        auto run = load_run<N>(source, element, wanted);
+        if constexpr (Normed) {
+            const bool normed = wanted && !is_value;
+            const auto weight = load_run<N>(op.norm.weight, head * width + element, normed),
+                       bias = load_run<N>(op.norm.bias, head * width + element, normed && op.norm.bias);
+            UNROLL for (int i = 0; i < N; ++i)
+                run.at[i] = normed ? moments.normalised(run.at[i], weight.at[i], bias.at[i]) : run.at[i];
+        }
+        return run;
+    };
     float x[kChunks][8];
     UNROLL for (int i = 0; i < 8 * kChunks; i += N)
-        load_turned<N>(x[i / 8] + i % 8, source, cache.head_width, first_element(i / 8) + i % 8,
-                       op.turns + row * op.pairs, is_value ? 0 : op.pairs);
+        load_turned<N>(x[i / 8] + i % 8, load, width, first_element(i / 8) + i % 8, op.turns + row * op.pairs,
+                       is_value ? 0 : op.pairs);
+    if (op.centres && head >= cache.heads && !is_value) {
+        UNROLL for (int i = 0; i < 8 * kChunks; ++i) {
+            const int element = first_element(i / 8) + i % 8;
+            x[i / 8][i % 8] -= element < width ? op.centres[(head - cache.heads) * width + element] : 0;
+        }
+    }
     if (packed) {
         UNROLL for (int chunk = 0; chunk < kChunks; ++chunk)
             rotate(x[chunk]);
@@ -149,7 +176,9 @@ void launch(const Store& op, const Launch& launch) {
     with_width(cache, [&](auto width) {
         constexpr int kWidth = decltype(width)::value;
         const bool aligned = cache.head_width % 4 == 0 && op.pairs % 4 == 0;
-        start(aligned ? store<kWidth, 4> : store<kWidth, 1>, grid, kWarps * kLanes, 0, launch, op);
+        const auto plain = aligned ? store<kWidth, 4, false> : store<kWidth, 1, false>;
+        const auto normed = aligned ? store<kWidth, 4, true> : store<kWidth, 1, true>;
+        start(op.norm.weight ? normed : plain, grid, kWarps * kLanes, 0, launch, op);
     });
 }
 

@@ -14,6 +14,11 @@ constexpr int kBand = 8;  // the columns of the matrix instruction
 
 using Octet = uint4;  // eight bfloat16
 
+template <class T, int N>
+struct alignas(N < 4 ? N * sizeof(T) : kPiece) Run {
+    T at[N];
+};
+
 // Where a piece is among some lines of so many pieces. Lines longer than eight are cut, and within a line the
 // order changes, so that the same piece of eight lines lies in eight banks of shared memory.
 DEVICE int place(int lines, int pieces, int line, int piece) {

@@ -62,7 +62,7 @@ DEVICE void norm_units(const Product& op, int first_row, int row_step, int rows,
     UNROLL for (int n = 0; n < N; ++n)
         units[n] = 1;
     if (!op.squares) return;
-    const int chunks = op.matrix.chunks;
+    const int chunks = op.operand_chunks;
     float sums[N] = {};
     _Pragma("unroll 1") for (int first = lane() % kNormLanes; first < chunks; first += 8 * kNormLanes) {
         UNROLL for (int i = 0; i < 8 * N; ++i) {

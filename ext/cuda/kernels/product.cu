@@ -18,17 +18,21 @@ __global__ void __launch_bounds__(Block::kThreads, Block::kBlocksAtOnce)
             const Bands experts) {
     if constexpr (kHasGroups || !Block::kGrouped) {
         Band band{0, int(blockIdx.x) * Block::kRows, step->rows[op.phase]};
-        if (experts.bands) await_previous(false), band = experts.bands[blockIdx.x];
+        if (experts.bands) {
+            if (!experts.known_early) await_previous(false);
+            band = read_afresh(experts.bands + blockIdx.x);
+        }
         if (band.first >= band.end) return;
-        const uint8_t* weights = experts.bands ? experts.matrices[band.expert] : op.matrix.data;
-        Block(op, plan, weights, band.first, band.end).run();
+        const uint8_t* weights = op.matrix.data + band.expert * plan.expert_bytes;
+        Block(op, plan, weights, experts.take_all_rows ? 0 : band.first, band.first, band.end).run();
     }
 }
 
 // Enough splits that one row keeps a large GPU busy. They fix the order of the sums, so only the shape
 // counts.
-int split_chunks(const Matrix& matrix) {
-    const int most = std::min({kMostSplits, kWantedBlocks / matrix.tiles, matrix.chunks / kLeastSplitChunks});
+int split_chunks(const Matrix& matrix, const Bands& experts) {
+    const int tiles = matrix.tiles * (experts.bands ? experts.chosen : 1);
+    const int most = std::min({kMostSplits, kWantedBlocks / tiles, matrix.chunks / kLeastSplitChunks});
     const int splits = std::bit_floor(unsigned(std::max(most, 1)));
     return divide_up(matrix.chunks, splits * kDeepestStage) * kDeepestStage;
 }
@@ -41,7 +45,7 @@ void start_blocks(const Product& op, const Bands& experts, Launch launch) {
     const Matrix& matrix = op.matrix;
     const int bands = experts.bands ? experts.count : divide_up(launch.rows[op.phase], Block::kRows);
     dim3 grid(bands, divide_up(matrix.tiles, Block::kTiles));
-    Plan plan{split_chunks(matrix), false, launch.scratch};
+    Plan plan{matrix.bytes(), split_chunks(matrix, experts), false, launch.scratch};
     // After the heads' product come several kernels, whose early starts would slow it.
     plan.releases_early = op.follows_attention || op.gated || op.accumulate;
 
@@ -64,20 +68,20 @@ void start_blocks(const Product& op, const Bands& experts, Launch launch) {
     start(product<Block>, grid, Block::kThreads, Block::kSharedBytes, launch, op, plan, experts);
 }
 
-template <int Bits>
+template <class Form>
 void launch_product(const Product& op, int rows, const Bands& experts, const Launch& launch) {
-    constexpr bool kPlain = Bits == 16;
+    constexpr bool kPlain = Form::kBits == 16;
     constexpr int kDepth = kPlain ? 1 : 2;
     // Tiles and rows; groups across and down; a stage's chunks; stages; blocks at once; Hopper's arithmetic.
-    using Few = ProductBlock<Bits, 1, 8, 1, 1, 4, kPlain ? 2 : 3, kPlain ? 3 : 5, false>;
-    using Some = ProductBlock<Bits, 1, 32, 1, 1, 2, 3, 3, false>;
-    using Many = ProductBlock<Bits, 2, 128, 1, 2, 1, 3, 1, false>;
-    using Grouped32 = ProductBlock<Bits, 1, 32, 1, 1, 2, kPlain ? 3 : 4, kPlain ? 3 : 4, true>;
-    using Grouped64 = ProductBlock<Bits, 1, 64, 1, 1, kDepth, kPlain ? 4 : 3, 3, true>;
-    using Deep64 = ProductBlock<Bits, 1, 64, 1, 1, 2 * kDepth, kPlain ? 6 : 4, 1, true>;
-    using Wide64 = ProductBlock<Bits, 2, 64, 2, 1, kPlain ? 1 : 4, kPlain ? 8 : 3, 1, true>;
-    using Wide128 = ProductBlock<Bits, 2, 128, 2, 1, kDepth, kPlain ? 6 : 4, 1, true>;
-    using Widest128 = ProductBlock<16, 3, 128, 3, 1, 1, 5, 1, true>;
+    using Few = ProductBlock<Form, 1, 8, 1, 1, 4, kPlain ? 2 : 3, kPlain ? 3 : 5, false>;
+    using Some = ProductBlock<Form, 1, 32, 1, 1, 2, 3, 3, false>;
+    using Many = ProductBlock<Form, 2, 128, 1, 2, 1, 3, 1, false>;
+    using Grouped32 = ProductBlock<Form, 1, 32, 1, 1, 2, kPlain ? 3 : 4, kPlain ? 3 : 4, true>;
+    using Grouped64 = ProductBlock<Form, 1, 64, 1, 1, kDepth, kPlain ? 4 : 3, 3, true>;
+    using Deep64 = ProductBlock<Form, 1, 64, 1, 1, 2 * kDepth, kPlain ? 6 : 4, 1, true>;
+    using Wide64 = ProductBlock<Form, 2, 64, 2, 1, kPlain ? 1 : 4, kPlain ? 8 : 3, 1, true>;
+    using Wide128 = ProductBlock<Form, 2, 128, 2, 1, kDepth, kPlain ? 6 : 4, 1, true>;
+    using Widest128 = ProductBlock<Weights<16, kChunk>, 3, 128, 3, 1, 1, 5, 1, true>;
 
     const auto waves = [&](int tiles, int height) {
         return divide_up(divide_up(op.matrix.tiles, tiles) * divide_up(rows, height), launch.multiprocessors);
@@ -98,13 +102,13 @@ void launch_product(const Product& op, int rows, const Bands& experts, const Lau
 
 void launch(const Product& op, const Launch& launch) {
     if (op.update) launch_adapters(op, launch);
-    launch_bands(op, {}, launch.rows[op.phase], launch);
+    Product ordered = op;
+    if (op.matrix.order) launch_arrange(op, nullptr, false, launch), ordered.operand = op.arranged;
+    launch_bands(ordered, {}, launch.rows[op.phase], launch);
 }
 
 void launch_bands(const Product& op, const Bands& experts, int height, const Launch& launch) {
-    if (op.matrix.bits == 16) launch_product<16>(op, height, experts, launch);
-    else if (op.matrix.bits == 8) launch_product<8>(op, height, experts, launch);
-    else launch_product<4>(op, height, experts, launch);
+    with_form(op.matrix, [&](auto form) { launch_product<decltype(form)>(op, height, experts, launch); });
 }
 
 bool runs_groups() {

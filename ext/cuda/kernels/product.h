@@ -16,6 +16,7 @@ constexpr int kGroupThreads = kTilePanels * kLanes;
 constexpr int kDeepestStage = 4;  // splits are multiples of so many chunks
 
 struct Plan {
+    size_t expert_bytes;
     int split_chunks;
     bool clustered;       // the blocks of a tile's splits are a cluster
     Scratch scratch;      // where they meet otherwise
@@ -25,16 +26,18 @@ struct Plan {
 
 // The block's groups of four warps are so many across its tiles, and so many down its rows. A stage is
 // `Depth` chunks. With `Grouped` the arithmetic is Hopper's.
-template <int Bits, int Tiles, int Rows, int Across, int Down, int Depth, int Stages, int AtOnce,
+template <class Form, int Tiles, int Rows, int Across, int Down, int Depth, int Stages, int AtOnce,
           bool Grouped>
 class ProductBlock {
+    static constexpr int kBits = Form::kBits;
     static constexpr int kOwnTiles = Tiles / Across, kBands = Rows / Down / kBand;
-    static constexpr int kTileBytes = Weights<Bits>::kTileBytes, kInputBytes = Depth * Rows * kLineBytes;
+    static constexpr int kTileBytes = Form::kTileBytes, kInputBytes = Depth * Rows * kLineBytes;
     static constexpr int kAlignment = Grouped ? 1024 : 128;
     static constexpr int kStageBytes =
         divide_up(kInputBytes + Depth * Tiles * kTileBytes, kAlignment) * kAlignment;
     // Large products go on with one stage while they wait for the next.
-    static constexpr int kLag = Grouped && Bits == 16 && Stages > 4 && Rows >= 64, kAhead = Stages - 1 - kLag;
+    static constexpr int kLag = Grouped && kBits == 16 && Stages > 4 && Rows >= 64,
+                         kAhead = Stages - 1 - kLag;
     static constexpr int kSumsStride = Tiles * kChunk + 4;  // the padding spreads rows over the banks
     static constexpr int kRingBytes = std::max<int>(Stages * kStageBytes, Rows * kSumsStride * sizeof(float));
     static_assert(kDeepestStage % Depth == 0);
@@ -45,8 +48,9 @@ public:
     static constexpr int kSharedBytes = kRingBytes + (Rows + 1) * sizeof(float);
     static constexpr bool kGrouped = Grouped;
 
-    DEVICE ProductBlock(const Product& op, const Plan& plan, const uint8_t* weights, int first_row,
-                        int end_row)
+    // The operand's rows from `first_input` give the results' from `first_row`.
+    DEVICE ProductBlock(const Product& op, const Plan& plan, const uint8_t* weights, int first_input,
+                        int first_row, int end_row)
         : op_(op),
           plan_(plan),
           first_row_(first_row),
@@ -54,7 +58,7 @@ public:
           first_tile_(blockIdx.y * Tiles),
           first_(blockIdx.z * plan.split_chunks),
           end_(gridDim.z > 1 ? min(first_ + plan.split_chunks, op.matrix.chunks) : op.matrix.chunks),
-          inputs_(op.operand, op.matrix.chunks, first_row, end_row, first_),
+          inputs_(op.operand, op.matrix.chunks, first_input, first_input + rows_, first_),
           weights_(weights, op.matrix.chunks, first_tile_ * kChunk, op.matrix.tiles * kChunk, first_) {}
 
     DEVICE void run() {
@@ -112,7 +116,7 @@ private:
     DEVICE static int own_tile() { return Across == 1 ? 0 : warp() / kTilePanels / Down * kOwnTiles; }
     DEVICE static int own_row() { return warp() / kTilePanels % Down * kBands * kBand; }
     DEVICE static int tile_at(int tile, int depth) {
-        return kInputBytes + (Bits == 16 ? depth * Tiles + tile : tile * Depth + depth) * kTileBytes;
+        return kInputBytes + (kBits == 16 ? depth * Tiles + tile : tile * Depth + depth) * kTileBytes;
     }
 
     DEVICE void copy_inputs(int slot, int chunk) { inputs_.copy(stage(slot), end_ - chunk); }
@@ -161,7 +165,7 @@ private:
 
     DEVICE static void multiply_in_warps(Sums& sums, const uint8_t* stage) {
         UNROLL for (int depth = 0; depth < Depth; ++depth) {
-            Weights<Bits> weights[kOwnTiles];
+            Form weights[kOwnTiles];
             UNROLL for (int tile = 0; tile < kOwnTiles; ++tile)
                 weights[tile].read(stage + tile_at(own_tile() + tile, depth));
             UNROLL for (int i = 0; i < 2 * kBands; ++i) {
@@ -177,16 +181,16 @@ private:
     }
 
     DEVICE static void multiply_in_groups(Sums& sums, const uint8_t* stage) {
-        if (Bits == 16) begin_group_products();
+        if (kBits == 16) begin_group_products();
         UNROLL for (int i = 0; i < Depth * kOwnTiles; ++i) {
             const int depth = i / kOwnTiles, tile = i % kOwnTiles;
             const uint8_t* inputs = stage + (depth * Rows + own_row()) * kLineBytes;
             const uint8_t* codes = stage + tile_at(own_tile() + tile, depth);
-            Weights<Bits> weights;
-            if (Bits < 16) weights.read(codes), pin(weights.steps), begin_group_products();
+            Form weights;
+            if (kBits < 16) weights.read(codes), pin(weights.steps), begin_group_products();
             UNROLL for (int step = 0; step < kSteps; ++step) {
                 const int at = 2 * step * kPiece;
-                if constexpr (Bits == 16)
+                if constexpr (kBits == 16)
                     group_mma<kBands>(sums[tile], InShared(codes) + at, InShared(inputs) + at);
                 else group_mma<kBands>(sums[tile], weights.steps[step], InShared(inputs) + at);
             }
@@ -201,7 +205,7 @@ private:
         UNROLL for (int i = 0; i < kOwnTiles * kBands; ++i) {
             const int tile = i / kBands, band = i % kBands;
             float* at = target + band * kBand * kSumsStride + tile * kChunk;
-            const float4 x = Bits == 16 ? sums[tile][band] : scaled_onto(sums[tile][band], kPackedUnit, {});
+            const float4 x = kBits == 16 ? sums[tile][band] : scaled_onto(sums[tile][band], kPackedUnit, {});
             if (row + band * kBand < rows_)
                 at[0] = x.x, at[8] = x.z, at[kSumsStride] = x.y, at[kSumsStride + 8] = x.w;
         }
@@ -245,7 +249,7 @@ private:
     const Plan& plan_;
     const int first_row_, rows_, first_tile_, first_, end_;
     PlainFeed<Rows, Depth, kThreads> inputs_;
-    std::conditional_t<Bits == 16, PlainFeed<Tiles * kChunk, Depth, kThreads>,
+    std::conditional_t<kBits == 16, PlainFeed<Tiles * kChunk, Depth, kThreads>,
                        PackedFeed<Tiles, kTileBytes, Depth, kThreads>>
         weights_;
     int slot_ = 0;

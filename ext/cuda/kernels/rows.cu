@@ -1,4 +1,4 @@
-// Kernels that go along rows: gathering them, and the two ends of a product that cuBLAS does.
+// Kernels that go along rows: gathering and arranging them, and the two ends of a product that cuBLAS does.
 #include "output.h"
 #include "weights.h"
 
@@ -32,6 +32,35 @@ __global__ void gather(const Step* step, const Gather op) {
         scaled_onto({at(0), at(1), at(2), at(3)}, op.scale, columns.held(row, real && op.accumulate)));
 }
 
+constexpr int kArrangeThreads = 512, kArrangedColumns = 8 * kArrangeThreads;
+
+// A row passes through shared memory, where its columns can be read in any order.
+__global__ void arrange(const Step* step, const Product op, const Choice* choices, int chosen,
+                        bool from_slots) {
+    const int index = blockIdx.x, first = blockIdx.y * kArrangedColumns + 8 * threadIdx.x;
+    const size_t inputs = op.matrix.chunks * kChunk, width = op.operand_chunks * kChunk;
+    if (index >= step->rows[op.phase] * chosen) return;
+    Choice choice{0, index, 0};
+    if (choices) await_previous(), choice = choices[index];
+    const Bf16* row = op.operand + (from_slots ? choice.slot : index / chosen) * width;
+    Bf16* target = op.arranged + choice.slot * inputs + first;
+    const bool real = first < int(inputs);
+    if (!op.matrix.order) {
+        if (real) as<Octet>(target) = as<Octet>(row + first);
+        return;
+    }
+    const Run<int, 8> order =
+        real ? as<Run<int, 8>>(op.matrix.order + choice.expert * inputs + first) : Run<int, 8>{};
+    await_previous();
+    Bf16* held = reinterpret_cast<Bf16*>(shared_memory());
+    for (size_t i = 8 * threadIdx.x; i < width; i += kArrangedColumns) copy_async(held + i, row + i, true);
+    commit_copies(), await_copies<0>();
+    __syncthreads();
+    const auto at = [&](int i) -> uint32_t { return order.at[i] < 0 ? 0 : held[order.at[i]]; };
+    const auto pair = [&](int i) { return at(2 * i) | at(2 * i + 1) << 16; };
+    if (real) as<Octet>(target) = {pair(0), pair(1), pair(2), pair(3)};
+}
+
 constexpr int kRowsFinished = 4;  // by each block
 
 __global__ void finish_sums(const Step* step, const Product op, const Bf16* sums) {
@@ -51,12 +80,12 @@ __global__ void finish_sums(const Step* step, const Product op, const Bf16* sums
     ending.finish(x, [&](int n) { return __shfl_sync(kWholeWarp, unit[0], n * kNormLanes); });
 }
 
-template <int Bits>
+template <class Form>
 __global__ void unpack(const Step*, const Matrix matrix, Bf16* rows) {
     const size_t tile = blockIdx.y, chunk = blockIdx.x, inputs = matrix.chunks * kChunk;
     await_previous();
-    Weights<Bits> weights;
-    weights.read(matrix.data + (tile * matrix.chunks + chunk) * Weights<Bits>::kTileBytes);
+    Form weights;
+    weights.read(matrix.data + (tile * matrix.chunks + chunk) * Form::kTileBytes);
     Bf16* own = rows + (tile * kChunk + warp() * kPanel + quad()) * inputs + chunk * kChunk + 2 * member();
     UNROLL for (int i = 0; i < 4 * kSteps; ++i)
         as<uint32_t>(own + i % 2 * 8 * inputs + i / 2 * 8) =
@@ -76,6 +105,13 @@ void launch(const Gather& op, const Launch& launch) {
           launch, op);
 }
 
+void launch_arrange(const Product& op, const Experts* experts, bool from_slots, const Launch& launch) {
+    const int chosen = experts ? experts->chosen : 1;
+    const dim3 grid(launch.rows[op.phase] * chosen, divide_up(op.matrix.chunks * kChunk, kArrangedColumns));
+    start(arrange, grid, kArrangeThreads, op.operand_chunks * kLineBytes, launch, op,
+          experts ? experts->choices : nullptr, chosen, from_slots);
+}
+
 void launch_finish(const Product& op, const Bf16* sums, const Launch& launch) {
     if (op.update) launch_adapters(op, launch);
     const dim3 grid(divide_up(launch.rows[op.phase], kRowsFinished),
@@ -84,9 +120,11 @@ void launch_finish(const Product& op, const Bf16* sums, const Launch& launch) {
 }
 
 void launch_unpack(const Matrix& matrix, Bf16* rows, const Launch& launch) {
-    require(matrix.bits < 16, "only packed weights are unpacked");
-    start(matrix.bits == 8 ? unpack<8> : unpack<4>, dim3(matrix.chunks, matrix.tiles), kTilePanels * kLanes,
-          0, launch, matrix, rows);
+    require(matrix.bits < 16 && !matrix.order, "only packed weights that are in order are unpacked");
+    with_form(matrix, [&](auto form) {
+        start(unpack<decltype(form)>, dim3(matrix.chunks, matrix.tiles), kTilePanels * kLanes, 0, launch,
+              matrix, rows);
+    });
 }
 
 }  // namespace treadle::gpu

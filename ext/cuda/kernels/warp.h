@@ -57,6 +57,21 @@ DEVICE const T& as(const void* address) {
     return *static_cast<const T*>(address);
 }
 
+// Past the L1 cache, which is only cleared by `await_previous`.
+template <class T>
+DEVICE T read_afresh(const T* address) {
+    T value;
+    UNROLL for (size_t i = 0; i < sizeof(T) / sizeof(int); ++i)
+        reinterpret_cast<int*>(&value)[i] = __ldcg(reinterpret_cast<const int*>(address) + i);
+    return value;
+}
+
+// The grid's first thread fetches weights that will be wanted once the kernel before has ended.
+DEVICE void prefetch_floats(const float* weights, int count) {
+    if (weights && count >= 4 && threadIdx.x + blockIdx.x + blockIdx.y == 0)
+        prefetch(weights, count / 4 * 16);
+}
+
 // Whether this is the last of so many blocks to get here, and so sees what they all wrote. The count is left
 // at zero. `spare` is a word of shared memory.
 DEVICE bool arrives_last(int* count, int blocks, void* spare) {

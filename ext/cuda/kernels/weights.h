@@ -2,7 +2,7 @@
 //
 // For each 16 inputs, member m of quad q has inputs 2m and 2m + 1 of outputs q and q + 8, then the same eight
 // inputs further on. A packed panel has each lane's codes in that order, stored [piece][lane], and then for
-// each quad the bfloat16 scale and shift of its two outputs.
+// each quad and group the bfloat16 scale and shift of its two outputs.
 //
 // The scale makes up for the smallness of `codes_of` as far as its range allows, so that scale * code + shift
 // is the weight over `kPackedUnit`.
@@ -15,11 +15,14 @@ namespace treadle::gpu {
 constexpr int kSteps = kChunk / 16;  // matrix instructions in a chunk
 constexpr int kTilePanels = kChunk / kPanel;
 
-template <int Bits>
+template <int Bits, int Group>
 struct Weights {
-    static constexpr int kCodeBytes = kPanel * kChunk * Bits / 8;
-    static constexpr int kPanelBytes = kCodeBytes + (Bits < 16) * kPanel * 4;
-    static constexpr int kTileBytes = kTilePanels * kPanelBytes;
+    static constexpr int kBits = Bits, kCodeBytes = kPanel * kChunk * Bits / 8;
+    static constexpr int kTileBytes = tile_bytes(Bits, Group), kPanelBytes = kTileBytes / kTilePanels;
+
+    struct alignas(Group < kChunk ? kPiece : sizeof(uint2)) Factors {
+        uint2 of[kChunk / Group];
+    };
 
     uint4 steps[kSteps];
 
@@ -35,16 +38,30 @@ struct Weights {
             uint4 pieces[Bits / 4];
             UNROLL for (int i = 0; i < Bits / 4; ++i)
                 pieces[i] = as<uint4>(codes + (i * kLanes + lane()) * kPiece);
-            const uint2 factors = as<uint2>(codes + kCodeBytes + quad() * 8);
+            const Factors factors = as<Factors>(codes + kCodeBytes + quad() * sizeof(Factors));
             const auto pair = [&](int index) {
                 const uint32_t word = word_of(pieces[index / kPairs / 4], index / kPairs % 4);
-                return scale_and_shift(codes_of<Bits>(word, index % kPairs),
-                                       index % 2 ? factors.y : factors.x);
+                const uint2 own = factors.of[index / 4 * 16 / Group];
+                return scale_and_shift(codes_of<Bits>(word, index % kPairs), index % 2 ? own.y : own.x);
             };
             UNROLL for (int step = 0; step < kSteps; ++step)
                 steps[step] = {pair(4 * step), pair(4 * step + 1), pair(4 * step + 2), pair(4 * step + 3)};
         }
     }
 };
+
+// Calls the body with the `Weights` that read this matrix.
+template <class Body>
+void with_form(const Matrix& matrix, Body body) {
+    const auto with_group = [&](auto bits) {
+        constexpr int kBits = decltype(bits)::value;
+        if (matrix.group == 16) body(Weights<kBits, 16>());
+        else if (matrix.group == 32) body(Weights<kBits, 32>());
+        else body(Weights<kBits, kChunk>());
+    };
+    if (matrix.bits == 16) body(Weights<16, kChunk>());
+    else if (matrix.bits == 8) with_group(std::integral_constant<int, 8>());
+    else with_group(std::integral_constant<int, 4>());
+}
 
 }  // namespace treadle::gpu

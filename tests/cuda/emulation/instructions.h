@@ -24,6 +24,15 @@ T __shfl_xor_sync(unsigned mask, T value, int bits) {
     return __shfl_sync(mask, value, threadIdx.x ^ bits);
 }
 
+inline unsigned __reduce_max_sync(unsigned mask, unsigned value) {
+    for (int bit = 1; bit < 32; bit *= 2) value = std::max(value, __shfl_xor_sync(mask, value, bit));
+    return value;
+}
+
+inline unsigned __reduce_min_sync(unsigned mask, unsigned value) { return ~__reduce_max_sync(mask, ~value); }
+inline void __syncwarp() { __shfl_sync(0xffffffff, 0, 0); }
+inline int __ldcg(const int* word) { return *word; }
+
 inline int atomicAdd(int* word, int x) { return std::exchange(*word, *word + x); }
 
 inline float __uint_as_float(uint32_t x) { return std::bit_cast<float>(x); }

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from treadle._cuda import MAX_RANK
+from treadle._cuda import CHUNK, MAX_RANK
 from treadle.backends.cuda.balancing import Balancing
 from treadle.backends.cuda.holdings import Holdings
 from treadle.backends.cuda.matrices import padded, stacked
+from treadle.backends.packing import round_up
 from treadle.backends.program import Linear, Program
 from treadle.checkpoint import Tensors
 from treadle.checkpoint.adapter import Adapter
@@ -27,7 +28,7 @@ class BoundAdapter:
                 if isinstance(op, Linear) and adapter.updates.keys() & op.weights:
                     (down, up), shape = _joined(adapter, op, tensors, holdings.balancing), holdings.shapes[op]
                     entries[index] = (
-                        self._upload(holdings, padded(down, len(down), shape.inputs)),
+                        self._upload(holdings, padded(down, len(down), round_up(down.shape[1], CHUNK))),
                         self._upload(holdings, padded(up, len(up), shape.outputs)),
                         len(down),
                     )

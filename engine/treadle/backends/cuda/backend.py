@@ -12,12 +12,13 @@ from treadle.backends.batch import Floats, Span
 from treadle.backends.cuda.adapters import BoundAdapter
 from treadle.backends.cuda.balancing import Balancing
 from treadle.backends.cuda.holdings import Holdings
-from treadle.backends.cuda.matrices import Shape
+from treadle.backends.cuda.matrices import Shape, stacks_of
 from treadle.backends.cuda.pipeline import Pipeline
 from treadle.backends.cuda.placement import place, step_rows
 from treadle.backends.cuda.warm_up import compare_with_reference
-from treadle.backends.program import Program, linears_of
+from treadle.backends.program import Program
 from treadle.backends.reference import saved
+from treadle.backends.weight_cache import WeightCache
 from treadle.checkpoint import Tensors
 from treadle.checkpoint.adapter import Adapter
 from treadle.errors import OptionError
@@ -55,11 +56,15 @@ class CudaBackend:
         )
         rounded = {op for op, shape in shapes.items() if shape.bits < 16 and not shape.carried}
         balancing = Balancing(program, tensors, rounded)
+        total = sum(shape.nbytes for shape in shapes.values())
+        cache = WeightCache(tensors, options.weights, host.instruction_set(), total)
         placed = place(program, tensors, options, pages)
-        self._parts = [(Holdings(card, tensors, shapes, processor, balancing), ops) for card, ops in placed]
+        self._parts = [
+            (Holdings(card, tensors, shapes, processor, balancing, cache), ops) for card, ops in placed
+        ]
         self.instruction_set = "+".join(dict.fromkeys(card.instruction_set for card, _ in placed))
         try:
-            self._load_matrices(on_loading)
+            self._load_matrices(total, on_loading)
             if warm_up:
                 compare_with_reference(
                     program, tensors, options, self._parts[0][0], self._parts[-1][0], threads=threads
@@ -105,10 +110,10 @@ class CudaBackend:
             self._gpus, self._read_at = tuple(gpus), self._read_at + elapsed
         return self._gpus
 
-    def _load_matrices(self, on_loading: OnLoading) -> None:
-        done, total = 0, sum(shape.nbytes for shape in self._parts[0][0].shapes.values())
+    def _load_matrices(self, total: int, on_loading: OnLoading) -> None:
+        done = 0
         for holdings, ops in self._parts:
             for op in self._program.ops[ops.start : ops.stop]:
-                for linear in linears_of(op):
-                    done += holdings.matrix(linear).nbytes
+                for stack in stacks_of(op):
+                    done += holdings.matrices(stack).nbytes
                     on_loading(Loading("load", done, total))

@@ -6,10 +6,10 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from treadle.backends.cuda.holdings import Holdings
-from treadle.backends.cuda.matrices import Shape
+from treadle._cuda import LEAST_SLOT_ROWS
+from treadle.backends.cuda.holdings import Holdings, Weights
+from treadle.backends.cuda.matrices import Shape, stacks_of
 from treadle.backends.program import Experts, Linear
-from treadle.errors import CheckpointError
 
 RECORD_WORDS = 3  # of a Choice and of a Band in ext/cuda/kernels.h
 
@@ -18,11 +18,8 @@ class Mixture(Struct, frozen=True, kw_only=True):
     count: int
     chosen: int
     renormalises: bool
-    inner: int
-    up_bits: int
-    down_bits: int
-    matrices: Tensor  # the addresses of those that the holdings keep
-    inputs: Tensor
+    up: Weights
+    down: Weights
     expanded: Tensor
     results: Tensor
     choices: Tensor
@@ -30,34 +27,29 @@ class Mixture(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, op: Experts, holdings: Holdings, rows: int) -> Self:
-        up, down = (holdings.shapes[each] for each in op.experts[0])
-        for expert in op.experts:
-            if [holdings.shapes[each] for each in expert] != [up, down]:
-                raise CheckpointError(
-                    f"{expert[0].weights[0]} has other bits than its layer's first expert, "
-                    "which needs --device cpu"
-                )
-        addresses = [[holdings.matrix(expert[part]).data_ptr() for expert in op.experts] for part in (0, 1)]
+        (ups, downs), count = stacks_of(op), count_slots(op, rows)
+        up, down = holdings.weights(ups, count, copies_rows=True), holdings.weights(downs, count)
 
         def slots(name: str, width: int, dtype: torch.dtype) -> Tensor:
-            return holdings.buffer(("slots", name), rows * op.chosen, width, dtype=dtype)
+            return holdings.buffer(("slots", name), count, width, dtype=dtype)
 
         return cls(
             count=len(op.experts),
             chosen=op.chosen,
             renormalises=op.renormalises,
-            inner=down.inputs,
-            up_bits=up.bits,
-            down_bits=down.bits,
-            matrices=holdings.card.upload(torch.tensor(addresses, dtype=torch.int64)),
-            inputs=slots("inputs", up.inputs, torch.bfloat16),
-            expanded=slots("expanded", down.inputs, torch.bfloat16),
-            results=slots("results", down.outputs, torch.float32),
+            up=up,
+            down=down,
+            expanded=slots("expanded", up.shape.outputs // 2, torch.bfloat16),
+            results=slots("results", down.shape.outputs, torch.float32),
             choices=slots("choices", RECORD_WORDS, torch.int32),
             bands=slots("bands", RECORD_WORDS, torch.int32),
         )
 
 
+def count_slots(op: Experts, rows: int) -> int:
+    return max(rows, LEAST_SLOT_ROWS) * op.chosen
+
+
 def slot_bytes(op: Experts, shapes: dict[Linear, Shape]) -> int:
     up, down = (shapes[each] for each in op.experts[0])
-    return 2 * (up.inputs + down.inputs) + 4 * (down.outputs + 2 * RECORD_WORDS)
+    return 2 * (up.arranged_width + down.arranged_width) + up.outputs + 4 * (down.outputs + 2 * RECORD_WORDS)

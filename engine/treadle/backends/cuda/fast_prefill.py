@@ -52,10 +52,12 @@ def run(stage: Stage, spans: list[Span], *, flash: bool) -> None:
 
 
 def _multiply(stage: Stage, index: int, product: Product, rows: int) -> None:
-    weights, shape = stage.holdings.matrix(product.op), stage.holdings.shapes[product.op]
+    shape = stage.holdings.shapes[product.op]
     if shape.bits < 16:
         weights = stage.card.empty((shape.outputs, shape.inputs), torch.bfloat16)
         stage.runner.unpack(index, weights)
+    else:
+        weights = stage.holdings.matrices((product.op,))[0].view(torch.bfloat16)
     stage.runner.finish(index, functional.linear(product.operand[:rows], weights))
 
 

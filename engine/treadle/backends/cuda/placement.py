@@ -9,8 +9,8 @@ from treadle.backends.batch import PAGE_TOKENS
 from treadle.backends.cuda import card, detection
 from treadle.backends.cuda.card import Card
 from treadle.backends.cuda.dataflow import layer_ranges
-from treadle.backends.cuda.experts import slot_bytes
-from treadle.backends.cuda.holdings import cache_shape
+from treadle.backends.cuda.experts import count_slots, slot_bytes
+from treadle.backends.cuda.holdings import cache_shape, table_bytes
 from treadle.backends.cuda.matrices import Shape
 from treadle.backends.cuda.stage import RECORDS
 from treadle.backends.packing import round_up
@@ -37,7 +37,7 @@ class Sizes:
             raise CheckpointError(f"heads of width {attention.head_width} exceed {_cuda.MAX_HEAD_WIDTH}")
         shapes, cache = Shape.of_each(program, tensors, weights), cache_shape(attention, options.cache_format)
         by_op = [
-            tensors.nbytes_when_read(op.table)
+            table_bytes(op.table, tensors)
             if isinstance(op, Embed)
             else sum(shapes[each].nbytes for each in linears_of(op))
             for op in program.ops
@@ -51,7 +51,8 @@ class Sizes:
         self.buffers = rows * (13 * sum(widths.values()) + 2 * attention.heads * cache.padded_width)
         self.buffers += 4 * RECORDS * attention.heads * (cache.record_floats + 1)
         mixtures = [op for op in program.ops if isinstance(op, Experts)]
-        self.buffers += rows * max((op.chosen * slot_bytes(op, shapes) for op in mixtures), default=0)
+        self.buffers += max((count_slots(op, rows) * slot_bytes(op, shapes) for op in mixtures), default=0)
+        self.buffers += 2 * rows * sum({each.arranged_width for each in shapes.values() if each.order})
         if options.prefill == "fast":
             largest = max(
                 (each for op, each in shapes.items() if op.target != LOGITS), key=lambda each: each.nbytes

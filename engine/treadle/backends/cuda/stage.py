@@ -10,6 +10,7 @@ from torch import Tensor
 
 from treadle import _cuda
 from treadle._cuda import CHUNK
+from treadle.backends.centres import key_centres
 from treadle.backends.cuda.dataflow import needs_of
 from treadle.backends.cuda.experts import Mixture
 from treadle.backends.cuda.holdings import Holdings
@@ -142,7 +143,7 @@ class Stage:
                 )
                 self.launches.append(None)
             case RotateAndStore():
-                self._add_store(op)
+                self._add_store(op, index)
             case Attend():
                 self._add_attend(op, index)
             case KeepOutputs():
@@ -162,12 +163,18 @@ class Stage:
             self.launches.append(None)
         return turns
 
-    def _add_store(self, op: RotateAndStore) -> None:
-        heads, pairs = self._values(op.source), len(op.rotation.frequencies)
-        if op.head_norms:
-            self.runner.add_head_norms(heads, self._norms(op.head_norms, self.attention.head_width))
-            self.launches.append(None)
-        self.runner.add_store(self._cache, self._layers, heads, self._turns[op.rotation], pairs, self.queries)
+    def _add_store(self, op: RotateAndStore, index: int) -> None:
+        centres = key_centres(self._program, index, self.holdings.tensors)
+        self.runner.add_store(
+            self._cache,
+            self._layers,
+            self._values(op.source),
+            self._turns[op.rotation],
+            len(op.rotation.frequencies),
+            self._norms(op.head_norms, self.attention.head_width) if op.head_norms else None,
+            None if centres is None else self.card.upload(torch.from_numpy(centres)),
+            self.queries,
+        )
         self.launches.append(None)
 
     def _add_attend(self, op: Attend, index: int) -> None:
@@ -204,10 +211,7 @@ class Stage:
         widest = max((holdings.shapes[each].outputs for each in self._adapted if adapted), default=0)
         self.runner.add_product(
             kept=bool(self._kept),
-            weights=holdings.matrix(op),
-            bits=shape.bits,
-            outputs=shape.outputs,
-            inputs=shape.inputs,
+            weights=holdings.weights((op,), self._rows),
             operand=operand,
             squares=self._squares(op.source) if op.norm else None,
             norm_width=self._program.buffers[op.source],
@@ -222,7 +226,7 @@ class Stage:
             activation=ACTIVATIONS.index(op.activation),
             limit=op.limit,
         )
-        self.launches.append(None if self._kept else Product(op, operand))
+        self.launches.append(None if self._kept or shape.order else Product(op, operand))
 
     def _made(self, name: str, index: int, *, accumulates: bool = False) -> Output:
         needs, stride = needs_of(name, self._program.ops[index + 1 :]), self._stride(name)
