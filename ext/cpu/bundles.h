@@ -13,7 +13,9 @@ inline int divide_up(int a, int b) { return (a + b - 1) / b; }
 // A run of panels, cut into the bundles that suit so many rows. Each bundle carries on the streams of the
 // last. A panel of 12-bit codes is several streams by itself, so their bundles are so many `neighbours`.
 struct Bundles {
-    int first, panels, neighbours, count;
+    int first, panels;
+    int neighbours;  // 0 where a bundle's panels are spaced out
+    int count;
 
     Bundles(const Matrix& matrix, int rows, int first, int end, int neighbours = 1)
         : first(first),

@@ -33,10 +33,10 @@ inline __attribute__((always_inline)) size_t padded_to_lines(size_t count) { ret
 // outputs c and c + 16 share a word, in the low and high nibbles. Scales and offsets are float32 beside
 // codes of 12 and 16 bits, and float16 otherwise.
 //
-// 12-bit codes are signed shorts too, and a group of them may be four times as long. Of a block's quarters
-// a, b, c and d, the last is not stored: it is a << 12 ^ b << 8 ^ c << 4, so the low nibbles of the others
-// are chosen for its sake. The matrix is a plane for each stored quarter, [half panel][word][16 outputs], and
-// then the scales, [half panel][group][16 outputs]. So one panel is read in several streams.
+// 12-bit codes are signed shorts too, with four times the Euclidean length. Of a block's quarters a, b, c and
+// d, the last is not stored: it is a << 12 ^ b << 8 ^ c << 4, and the others' low nibbles are chosen for its
+// sake. The matrix is a plane for each stored quarter, [half panel][word][16 outputs], and then the scales,
+// [half panel][group][16 outputs]. So a panel is read in several streams, and its bytes are not together.
 struct Matrix {
     const uint8_t* panels;
     size_t panel_bytes;

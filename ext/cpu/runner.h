@@ -30,7 +30,7 @@ inline Upcoming panel_of(const Matrix& matrix, int panel) {
 // Which rows go to which experts.
 struct Routing {
     struct Choice {
-        int expert, busy, slot;
+        int expert, busy, slot;  // `busy` is the expert's place in that list
         float share;
     };
     struct Busy {

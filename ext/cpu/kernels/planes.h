@@ -6,8 +6,7 @@
 namespace treadle {
 namespace {
 
-// A tile takes two neighbouring vectors of outputs at a time. With 8 lanes, that is a line of each plane a
-// step.
+// A tile takes two neighbouring vectors of outputs at a time. With 8 lanes, that is a line of each plane.
 constexpr int kPairBytes = 2 * sizeof(Ints);
 // A little slower a row than kTileRows where that is less, but worth it when it saves one of few tiles.
 constexpr int kMostTileRows = 6;
@@ -52,7 +51,8 @@ private:
 // Taking in each plane in turn gives the last quarter's codes.
 INLINE Ints take_in(Ints last, Ints stored) { return Ints(UnsignedShorts(last ^ stored) << 4); }
 
-// Adds a word from each quarter of a block. `lines` are the block's activations.
+// Adds a word from each quarter of a block. `lines` are the block's activations. The two vectors are `apart`,
+// and the planes a `pitch` from each other.
 template <int R>
 INLINE void dot_quarters(Ints (&sums)[R][2], const uint8_t* weights, size_t apart, size_t pitch,
                          const uint8_t* const (&lines)[2]) {
@@ -93,8 +93,8 @@ __attribute__((noinline)) void multiply_plane_tile(const Product& product, int i
     UNROLL for (int r = 0; r < R; ++r) {
         // The weights have pushed the target out of the caches since it was last used.
         fetch(target.data + (row + r) * target.stride, kPanelColumns * sizeof(float));
-        UNROLL for (int s = 0; s < kTilesAcross;
-                        ++s)  // `= {}` would be a string instruction, slow to start
+        // `= {}` would be a string instruction, which is slow to start.
+        UNROLL for (int s = 0; s < kTilesAcross; ++s)
             totals[s][r][0] = totals[s][r][1] = Floats{};
     }
     UNROLL for (unsigned column = 0; column < kPanelColumns; column += 2 * kLanes) {
