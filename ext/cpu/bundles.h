@@ -11,7 +11,7 @@ namespace treadle {
 inline int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 // A run of panels, cut into the bundles that suit so many rows. Each bundle carries on the streams of the
-// last. A panel of 12-bit codes is several streams by itself, so their bundles are so many `neighbours`.
+// last. Where a panel is better read by itself, a bundle is so many `neighbours`, one after another.
 struct Bundles {
     int first, panels;
     int neighbours;  // 0 where a bundle's panels are spaced out
@@ -20,7 +20,7 @@ struct Bundles {
     Bundles(const Matrix& matrix, int rows, int first, int end, int neighbours = 1)
         : first(first),
           panels(end - first),
-          neighbours(matrix.bits == 12 ? neighbours : rows > most_rows_for_bundles(matrix.bits)),
+          neighbours(rows > most_rows_for_bundles(matrix.bits) ? neighbours : 0),
           count(divide_up(panels, this->neighbours ? this->neighbours : kBundlePanels)) {}
 
     Bundle operator[](int index) const {

@@ -125,8 +125,17 @@ struct Bundle {
 };
 
 constexpr __attribute__((always_inline)) int most_rows_for_bundles(int bits) {
-    return bits == 16 ? 16 : bits == 8 ? 3 : 1;
+    return bits == 16   ? 16
+           : bits == 12 ? 0
+           : bits == 8  ? 3
+                        : 1;  // a panel of 12 bits is three streams already
 }
+
+// One of the experts that a row goes to.
+struct ChosenExpert {
+    int expert, busy, slot;  // `busy` is the expert's place among those that have any rows
+    float share;
+};
 
 // Where each panel of a bundle goes.
 struct Outputs {
@@ -219,6 +228,8 @@ struct Kernels {
                          Activation, Rows target);
     // The target may be the source.
     void (*normalise)(const float* source, const Norm&, bool accumulate, float* target);
+    // Adds a row's results from its experts, in order. Rows have room for whole panels.
+    void (*add_choices)(Rows results, const ChosenExpert*, int count, int width, float* target);
 
     // `turn` is the row's cosines, then its sines, for so many pairs. `centre` is null, or is taken from the
     // turned key.

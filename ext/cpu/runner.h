@@ -29,17 +29,13 @@ inline Upcoming panel_of(const Matrix& matrix, int panel) {
 
 // Which rows go to which experts.
 struct Routing {
-    struct Choice {
-        int expert, busy, slot;  // `busy` is the expert's place in that list
-        float share;
-    };
     struct Busy {
         int expert, first, count;  // its slots
         Activations activations;
     };
 
-    std::vector<Choice> choices;  // [row][chosen]
-    std::vector<Busy> busy;       // the experts that have any
+    std::vector<ChosenExpert> choices;  // [row][chosen]
+    std::vector<Busy> busy;             // the experts that have any
 };
 
 class Runner {

@@ -13,7 +13,7 @@ namespace {
 constexpr int kTasksPerThread = 24;
 
 // Writes the best experts, best first, with their shares. A score that is not finite spoils every share.
-void choose(const Experts& op, const float* scores, Routing::Choice* choices) {
+void choose(const Experts& op, const float* scores, ChosenExpert* choices) {
     const int count = int(op.ups.size());
     int kept = 0;
     for (int expert = 0; expert < count; ++expert) {
@@ -58,13 +58,13 @@ void Runner::route(const Experts& op) {
         choose(op, scores.data + row * scores.stride, &choices[row * op.chosen]);
 
     std::vector<int> counts(op.ups.size()), places(op.ups.size());
-    for (const Routing::Choice& choice : choices) ++counts[choice.expert];
+    for (const ChosenExpert& choice : choices) ++counts[choice.expert];
     busy.clear();
     for (int expert = 0, first = 0; expert < int(counts.size()); first += counts[expert++]) {
         places[expert] = int(busy.size());
         if (counts[expert]) busy.push_back({expert, first, 0, {}});
     }
-    for (Routing::Choice& choice : choices) {
+    for (ChosenExpert& choice : choices) {
         Routing::Busy& each = busy[choice.busy = places[choice.expert]];
         choice.slot = each.first + each.count++;
     }
@@ -92,7 +92,7 @@ Rows Runner::multiply_experts(const std::vector<Linear>& products, Rows source, 
         const Linear* last = nullptr;
         Activations last_codes{};
         for (int i = 0, last_place = 0; i < chosen; ++i) {
-            const Routing::Choice choice = routing.choices[row * chosen + i];
+            const ChosenExpert choice = routing.choices[row * chosen + i];
             const Routing::Busy& each = routing.busy[choice.busy];
             const Linear& op = products[choice.expert];
             const int place = choice.slot - each.first;
@@ -135,12 +135,8 @@ void Runner::execute(const Experts& op, const Batch&) {
     const Rows target = buffers_[op.downs[0].target].rows;
     const int count = width(op.downs[0].target);
     share_rows(rows_, count, [&](int row, int) {
-        float* sums = target.data + row * target.stride;
-        for (int i = 0; i < op.chosen; ++i) {
-            const Routing::Choice choice = routing_.choices[row * op.chosen + i];
-            const float* result = results.data + choice.slot * results.stride;
-            for (int column = 0; column < count; ++column) sums[column] += choice.share * result[column];
-        }
+        kernels_.add_choices(results, &routing_.choices[row * op.chosen], op.chosen, count,
+                             target.data + row * target.stride);
     });
 }
 

@@ -1,4 +1,4 @@
-// Norms and activations that are no part of a product's tiles, which stay as small as Llama needs them.
+// Norms, activations and sums that are no part of a product's tiles, which stay as small as Llama needs them.
 #pragma once
 
 #include "linear.h"
@@ -66,11 +66,28 @@ void normalise(const float* source, const Norm& norm, bool accumulate, float* ta
     const float mean = norm.centred ? mean_of([](Floats x) { return x; }) : 0;
     const float variance = mean_of([&](Floats x) { return (x - mean) * (x - mean); });
     const float unit = 1 / __builtin_sqrtf(variance + norm.epsilon);
-    for (int i = 0; i < width; i += kLanes) {
-        const auto at = [&](const float* values) { return load_some(values + i, width - i, 0); };
-        Floats x = (at(source) - mean) * unit * at(norm.weight);
-        if (norm.bias) x += at(norm.bias);
-        store_some(target + i, width - i, accumulate ? at(target) + x : x);
+    const float *weight = norm.weight, *bias = norm.bias;
+    const auto write = [&](int i, int count) __attribute__((always_inline)) {
+        const auto at = [&](const float* values) { return load_some(values + i, count, 0); };
+        Floats x = (at(source) - mean) * unit * at(weight);
+        if (bias) x += at(bias);
+        store_some(target + i, count, accumulate ? at(target) + x : x);
+    };
+    int i = 0;
+    for (; i + kLanes <= width; i += kLanes) write(i, kLanes);
+    if (i < width) write(i, width - i);
+}
+
+void add_choices(Rows results, const ChosenExpert* choices, int count, int width, float* target) {
+    for (int column = 0; column < width; column += kPanelColumns) {
+        Floats sums[kPanelColumns / kLanes];
+        __builtin_memcpy(sums, target + column, sizeof sums);
+        for (int i = 0; i < count; ++i) {
+            const float* result = results.data + choices[i].slot * results.stride + column;
+            UNROLL for (int v = 0; v < kPanelColumns / kLanes; ++v)
+                sums[v] = fma(load(result + v * kLanes), splat(choices[i].share), sums[v]);
+        }
+        __builtin_memcpy(target + column, sums, sizeof sums);
     }
 }
 

@@ -289,35 +289,42 @@ __attribute__((noinline)) void multiply_by_groups(const Product& product, int ro
     }
 }
 
+template <class F>
+INLINE void multiply_lone_panel(const Product& product, int row, int end_row, Upcoming upcoming) {
+    if constexpr (F::kSumsShorts && F::kRunIsGroup) {
+        if (end_row - row >= kFewestRowsByGroups) {
+            for (int blocks = (end_row - row + kMostRowsByGroups - 1) / kMostRowsByGroups; blocks; --blocks) {
+                const int count = (end_row - row) / blocks;
+                multiply_by_groups<F>(product, row, count, blocks == 1 ? upcoming : Upcoming{});
+                row += count;
+            }
+            return;
+        }
+    }
+    int tiles = (end_row - row + kTileRows - 1) / kTileRows;
+    Prefetcher prefetcher(upcoming, tiles * (product.matrix.inputs / (F::kBits == 16 ? 2 : 4)));
+    for (; row < end_row; --tiles) {
+        const int height = (end_row - row + tiles - 1) / tiles;  // even tiles: a low one wastes its loads
+        for (int column = 0; column < kHalfPanel; column += kLanes)
+            with_tile_rows(height, [&]<int R>() { multiply_tile<F, R>(product, row, column, prefetcher); });
+        row += height;
+    }
+}
+
 void multiply_panels(const Matrix& matrix, Bundle bundle, const Activations& activations, int row,
                      int end_row, const Epilogue& epilogue, Outputs outputs, Upcoming upcoming) {
     const Product product{matrix, activations, epilogue, bundle, outputs};
     if (matrix.bits == 12) return multiply_planes(product, row, end_row, upcoming);
     with_form(matrix, [&]<class F>(F) {
-        if (bundle.count > 1)
+        if (bundle.count > 1 && end_row <= most_rows_for_bundles(F::kBits))
             return with_tile_rows<most_rows_for_bundles(F::kBits)>(end_row, [&]<int R>() {
                 if constexpr (F::kBits == 16 && R > 1) multiply_in_turns<F, R>(product, upcoming);
                 else multiply_bundle<F, R>(product);
             });
-        if constexpr (F::kSumsShorts && F::kRunIsGroup) {
-            if (end_row - row >= kFewestRowsByGroups) {
-                for (int blocks = (end_row - row + kMostRowsByGroups - 1) / kMostRowsByGroups; blocks;
-                     --blocks) {
-                    const int count = (end_row - row) / blocks;
-                    multiply_by_groups<F>(product, row, count, blocks == 1 ? upcoming : Upcoming{});
-                    row += count;
-                }
-                return;
-            }
-        }
-        int tiles = (end_row - row + kTileRows - 1) / kTileRows;
-        Prefetcher prefetcher(upcoming, tiles * (matrix.inputs / (F::kBits == 16 ? 2 : 4)));
-        for (; row < end_row; --tiles) {
-            const int height = (end_row - row + tiles - 1) / tiles;  // even tiles: a low one wastes its loads
-            for (int column = 0; column < kHalfPanel; column += kLanes)
-                with_tile_rows(height,
-                               [&]<int R>() { multiply_tile<F, R>(product, row, column, prefetcher); });
-            row += height;
+        for (int index = 0; index < bundle.count; ++index) {
+            const Product lone{matrix, activations, epilogue, {bundle[index], 1, 1}, {outputs[index], 0}};
+            const Upcoming next{matrix.panels + bundle[index + 1] * matrix.panel_bytes, matrix.panel_bytes};
+            multiply_lone_panel<F>(lone, row, end_row, index + 1 < bundle.count ? next : upcoming);
         }
     });
 }

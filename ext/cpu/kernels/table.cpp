@@ -27,6 +27,7 @@ extern const Kernels TABLE(TREADLE_ISA) = {
     expand_rows,
     finish_panel,
     normalise,
+    add_choices,
     rotate_and_store,
     attend,
     fetch_row,
