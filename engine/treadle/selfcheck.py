@@ -34,8 +34,14 @@ FORMATS: dict[tuple[WeightFormat, CacheFormat], float] = {
 BFLOAT16_KL = 3e-4
 VOCABULARY, PAGES = 500, 3
 TOKENS = PAGES * PAGE_TOKENS - 9
-CONFIG = {
-    "model_type": "llama",
+# A layer like Llama's, then one with experts. Both are chosen, so that rounding cannot tip a choice.
+CONFIG: dict[str, Any] = {
+    "model_type": "qwen3_moe",
+    "mlp_only_layers": [0],
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 320,
+    "head_dim": 64,
     "vocab_size": VOCABULARY,
     "hidden_size": 192,
     "intermediate_size": 320,
@@ -158,10 +164,23 @@ def llama_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def _shapes() -> dict[str, tuple[int, ...]]:
+    shapes, mixture, experts = llama_shapes(CONFIG), "model.layers.1.mlp", CONFIG["num_experts"]
+    for name in [name for name in shapes if name.startswith(mixture)]:
+        own = (name.replace(mixture, f"{mixture}.experts.{expert}") for expert in range(experts))
+        shapes |= dict.fromkeys(own, shapes.pop(name))
+    norms = (f"model.layers.{layer}.self_attn.{part}_norm.weight" for layer in (0, 1) for part in "qk")
+    return (
+        shapes
+        | dict.fromkeys(norms, (CONFIG["head_dim"],))
+        | {f"{mixture}.gate.weight": (experts, CONFIG["hidden_size"])}
+    )
+
+
 def _write_model(folder: Path, random: np.random.Generator) -> None:
     weights = {
         name: random.normal(len(shape) == 1, shape[-1] ** -0.5, shape).astype(np.float32)
-        for name, shape in llama_shapes(CONFIG).items()
+        for name, shape in _shapes().items()
     }
     save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(CONFIG))
