@@ -34,8 +34,9 @@ NOT_CARRIED = {"torch", "numpy", "textual", "blessed", "typer", "rich"}
 WHEEL_PYTHONS = {"3.12", f"{sys.version_info.major}.{sys.version_info.minor}"}
 TESTED = {"tests": ["tests/cuda"], "families": ["tests/test_families.py", "-k", "cuda"]}
 SANITIZED = {
-    "memcheck": "match_the_reference_and_do_not or own_adapter or candidates or fast_prefill_is_close",
-    "racecheck": "(match_the_reference_and_do_not and plain) or candidates",
+    "memcheck": "match_the_reference_and_do_not or own_adapter or candidates or fast_prefill_is_close"
+    " or own_codes or own_order or many_experts",
+    "racecheck": "(match_the_reference_and_do_not and plain) or candidates or own_order or many_experts",
 }
 SANITIZER_REFUSALS = ("Device not supported", "not supported on this", "Unable to find injection")
 LOG_TAIL_CHARACTERS = 3000

@@ -2,6 +2,7 @@
 
 import os
 from array import array
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -90,6 +91,12 @@ def test_a_damaged_cache_is_made_again(tiny_model, quantisations, damage):
 def test_a_cache_that_cannot_be_written_does_not_stop_the_run(tiny_model, quantisations, tmp_path):
     (tmp_path / "cache").write_text("a file, not a folder")
     assert np.isfinite(Engine(tiny_model, weights="q8").logits([5])).all()
+
+
+def test_the_cache_leaves_a_nearly_full_disk_alone(tiny_model, quantisations, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    assert np.isfinite(Engine(tiny_model, weights="q8").logits([5])).all()
+    assert not list(weight_cache.cache_folder().iterdir())
 
 
 def test_the_cache_keeps_the_files_that_were_used_last(tiny_model, quantisations, monkeypatch):

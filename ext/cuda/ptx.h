@@ -19,8 +19,9 @@ __device__ __forceinline__ void release_next() {
 #endif
 }
 
-// Until a block has called this, it may read only the weights and the step, and write nothing. Some block
-// must call it, or the next kernel could overtake the one before.
+// Until a block has called this, it may read only the weights, the step, and whatever the kernel before
+// awaited ahead of releasing this one. It may write nothing. Some block must call it, or the next kernel
+// could overtake the one before.
 __device__ __forceinline__ void await_previous(bool releases_next = true) {
     if (releases_next) release_next();
 #if __CUDA_ARCH__ >= 900

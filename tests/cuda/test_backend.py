@@ -162,15 +162,12 @@ def test_a_second_start_reads_packed_weights_back(small_model, tmp_path, monkeyp
 
     monkeypatch.setenv("TREADLE_CACHE", str(tmp_path))
     monkeypatch.setattr(weight_cache, "FOLDER_LIMIT_BYTES", 1)  # a larger model is still kept whole
-    first, load, loaded = (
-        logits_in_steps(open_backend(small_model, weights="q4"), TOKENS[:9]),
-        holdings.load_matrix,
-        [],
-    )
-    damaged = min(weight_cache.cache_folder().iterdir())
+    backend, load, loaded = open_backend(small_model, weights="q4"), holdings.load_matrix, []
+    first = logits_in_steps(backend, TOKENS[:9])
+    [damaged, *_] = weight_cache.cache_folder().iterdir()
+    open_backend(small_model, weights="q8")  # as a draft model would be
     damaged.write_bytes(damaged.read_bytes()[::-1])
     monkeypatch.setattr(holdings, "load_matrix", lambda op, *others: loaded.append(op) or load(op, *others))
-    monkeypatch.setattr(weight_cache, "FOLDER_LIMIT_BYTES", 10**9)
     np.testing.assert_array_equal(logits_in_steps(open_backend(small_model, weights="q4"), TOKENS[:9]), first)
     assert len(loaded) == 1
 

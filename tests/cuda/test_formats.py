@@ -9,8 +9,9 @@ import torch
 import oracle
 from formats.checks import SIZES
 from formats.ggufs import write_dequantised, write_gguf
-from formats.packers import awq, edit_tensors, exl2, gptq, write_quantised
+from formats.packers import awq, edit_tensors, exl2, gptq, shuffled, write_quantised
 from tiny_families import edit_config, make_family
+from treadle import Engine
 from treadle.selfcheck import mean_divergence
 
 from .conftest import ON_GPU
@@ -78,7 +79,25 @@ def test_each_expert_has_its_own_order(tmp_path):
     model, plain = write_quantised(source, tmp_path, gptq(act_order=True, order=order))
     shapes = open_backend(model).pipeline.stages[0].holdings.shapes
     assert len({shape.order for op, shape in shapes.items() if op.gated}) == 4
-    assert_runs(model, oracle.logits(plain, TOKENS), (4, 32))
+    assert_runs(model, truth := oracle.logits(plain, TOKENS), (4, 32))
+    with Engine(model, device="cuda", cache_tokens=256) as engine:  # which first tries two experts alone
+        assert mean_divergence(truth[:20], engine.logits(TOKENS[:20])) < BFLOAT16_KL
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_short_groups_and_one_reordered_product_give_the_same_bits_on_any_gpu(tmp_path, emulate, family):
+    source = make_family(tmp_path / "source", family, **SMALL | {"intermediate_size": 576})
+    packer = gptq(
+        group=16, act_order=True, order=lambda inputs: np.arange(128) if inputs == 128 else shuffled(inputs)
+    )
+    (model, plain), results = write_quantised(source, tmp_path, packer), []
+    for architecture in (90, 80):
+        state = emulate(8 * 10**9)
+        state.architecture, state.multiprocessors = architecture, 132
+        results.append(logits_in_steps(open_backend(model), TOKENS, *CUTS))
+    assert mean_divergence(oracle.logits(plain, TOKENS), results[0]) < BFLOAT16_KL
+    np.testing.assert_array_equal(*results)
 
 
 @pytest.mark.slow

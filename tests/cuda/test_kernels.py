@@ -5,6 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import oracle
+from tiny_families import make_family
 from treadle import _cpu
 from treadle.checkpoint.adapter import Adapter, LowRank
 from treadle.selfcheck import mean_divergence
@@ -121,6 +123,15 @@ def test_a_long_history_gives_the_same_bits_however_it_is_divided(tmp_path, emul
     np.testing.assert_array_equal(logits(1), divided)
     monkeypatch.setattr("treadle.backends.cuda.stage.RECORDS", 8)
     np.testing.assert_array_equal(logits(132), divided)
+
+
+@pytest.mark.slow
+def test_many_experts_are_chosen_alike_in_steps_of_any_size(tmp_path):
+    model = make_family(tmp_path, "qwen3_moe", num_experts=70, num_experts_per_tok=11, num_hidden_layers=1)
+    backend, tokens = open_backend(model), TOKENS[:60]
+    whole = logits_in_steps(backend, tokens)
+    assert mean_divergence(oracle.logits(model, tokens), whole) < 2 * BFLOAT16_KL
+    np.testing.assert_array_equal(logits_in_steps(backend, tokens, 30, 41, 49, 50, 52, 55), whole)
 
 
 def test_a_few_large_activations_do_not_spoil_four_bits(tmp_path, monkeypatch):

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from formats.packers import gptq, write_quantised
+from tiny_families import make_family
 from treadle.selfcheck import mean_divergence
 
 from .conftest import ON_GPU
@@ -44,12 +46,30 @@ def test_logits_match_the_reference_and_replay(model, truth, weights):
     np.testing.assert_array_equal(logits_in_steps(backend, TOKENS, 100, 130, 180, 270, 290, *SINGLY), whole)
 
 
-def test_kernels_that_overlap_give_the_bits_of_those_that_do_not(model, monkeypatch):
+def assert_overlap_changes_nothing(model, monkeypatch):
     overlapping = open_backend(model, pages=18)
     monkeypatch.setenv("TREADLE_CUDA_OVERLAP", "0")
     expected = logits_in_steps(open_backend(model, pages=18), TOKENS, 200, 230, *SINGLY)
     for _ in range(10 if ON_GPU else 1):
         np.testing.assert_array_equal(logits_in_steps(overlapping, TOKENS, 200, 230, *SINGLY), expected)
+
+
+def test_kernels_that_overlap_give_the_bits_of_those_that_do_not(model, monkeypatch):
+    assert_overlap_changes_nothing(model, monkeypatch)
+
+
+@pytest.mark.parametrize("reordered", [False, True])
+def test_experts_that_overlap_give_the_bits_of_those_that_do_not(tmp_path, monkeypatch, reordered):
+    sizes = (
+        {"hidden_size": 1024, "moe_intermediate_size": 512}
+        if ON_GPU
+        else {"hidden_size": 64, "moe_intermediate_size": 32}
+    )
+    sizes |= {"num_attention_heads": 4, "head_dim": 32, "num_experts": 16, "max_position_embeddings": 2048}
+    model = make_family(tmp_path / "source", "qwen3_moe", **sizes)
+    if reordered:
+        model, _ = write_quantised(model, tmp_path, gptq(act_order=True))
+    assert_overlap_changes_nothing(model, monkeypatch)
 
 
 def test_fast_prefill_matches_the_reference(model, truth):

@@ -7,12 +7,12 @@ import re
 import shutil
 import tempfile
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
 import platformdirs
 import xxhash
-from msgspec import Struct
 from numpy.typing import NDArray
 
 from treadle.backends import host
@@ -22,6 +22,7 @@ from treadle.options import WeightFormat
 # Raise this whenever the same checkpoint and formats would give other bytes, for the CPU or for a GPU.
 LAYOUT_VERSION = 3
 FOLDER_LIMIT_BYTES = 20 * 10**9
+FREE_DISK_FOR_EACH_BYTE = 2  # of the model, or nothing is written
 # Only these are pruned, since TREADLE_CACHE may name a folder that holds other things.
 SAVED_NAME, DRAFT_PREFIX = re.compile(r"[0-9a-f]{32}-\w+-[0-9a-f]{16}"), ".treadle-draft-"
 # A draft this old was left by a process that was killed while it saved.
@@ -32,13 +33,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TREADLE_CACHE") or platformdirs.user_cache_dir("treadle")) / "weights"
 
 
-class WeightCache(Struct, frozen=True):
+class WeightCache:
     """One model's files. Each is named by a recipe, which has whatever else decides its bytes."""
 
-    tensors: Tensors
-    weights: WeightFormat
-    instruction_set: str  # these round differently while fitting scales, and replay depends on every bit
-    model_bytes: int
+    def __init__(self, tensors: Tensors, weights: WeightFormat, instruction_set: str, model_bytes: int):
+        self._tensors, self._weights, self._model_bytes = tensors, weights, model_bytes
+        # These round differently while fitting scales, and replay depends on every bit.
+        self._instruction_set = instruction_set
 
     def read(self, recipe: object, size: int) -> NDArray[np.uint8] | None:
         """None if the file is missing or damaged."""
@@ -56,8 +57,9 @@ class WeightCache(Struct, frozen=True):
         path, digest = self._path(recipe), xxhash.xxh3_128_digest(packed.data)
         with contextlib.suppress(OSError):  # a full or read-only disk only makes the next start slower
             path.parent.mkdir(parents=True, exist_ok=True)
-            # A model's last file must not push out its first.
-            _prune(path.parent, max(FOLDER_LIMIT_BYTES, self.model_bytes * 1.01) - packed.nbytes)
+            _prune(path.parent, FOLDER_LIMIT_BYTES - packed.nbytes)
+            if shutil.disk_usage(path.parent).free < FREE_DISK_FOR_EACH_BYTE * self._model_bytes:
+                return
             with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=path.parent) as folder:
                 draft = Path(folder) / path.name
                 with draft.open("wb") as file:
@@ -66,14 +68,23 @@ class WeightCache(Struct, frozen=True):
                 draft.replace(path)
 
     def _path(self, recipe: object) -> Path:
-        digest = xxhash.xxh3_64_hexdigest(repr((LAYOUT_VERSION, self.instruction_set, recipe)).encode())
-        return cache_folder() / f"{self.tensors.content_hash}-{self.weights}-{digest}"
+        digest = xxhash.xxh3_64_hexdigest(repr((LAYOUT_VERSION, self._instruction_set, recipe)).encode())
+        _in_use[self] = prefix = f"{self._tensors.content_hash}-{self._weights}-"
+        return cache_folder() / f"{prefix}{digest}"
 
 
-def _prune(folder: Path, room: float) -> None:
+# The files of a model that is loading, or on a GPU, are not pruned. Those of a large one would otherwise
+# push one another out at every start.
+_in_use: weakref.WeakKeyDictionary[WeightCache, str] = weakref.WeakKeyDictionary()
+
+
+def _prune(folder: Path, room: int) -> None:
     """Keeps the files that were used last. A process that has one of the others mapped is not disturbed."""
-    entries = [(path, path.lstat()) for path in folder.iterdir()]
+    entries, kept = [(path, path.lstat()) for path in folder.iterdir()], tuple(_in_use.values())
+    room -= sum(status.st_size for path, status in entries if path.name.startswith(kept))
     for path, status in sorted(entries, key=lambda entry: -entry[1].st_mtime_ns):
+        if path.name.startswith(kept):
+            continue
         if path.name.startswith(DRAFT_PREFIX) and time.time() - status.st_mtime > ABANDONED_AFTER_S:
             shutil.rmtree(path, ignore_errors=True)
         elif SAVED_NAME.fullmatch(path.name) and (room := room - status.st_size) < 0:

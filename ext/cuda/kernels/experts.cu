@@ -22,24 +22,27 @@ DEVICE unsigned rank_of(float score) {
 DEVICE void choose(const Experts& op, int row, unsigned* ranks) {
     const float* scores = op.routes + size_t(row) * op.routes_stride;
     float peak = -INFINITY;
-    _Pragma("unroll 4") for (int expert = lane(); expert < op.count; expert += kLanes)
-        ranks[expert] = rank_of(scores[expert]),
-        peak = fmaxf(peak, scores[expert]);
+    const auto each_expert = [&](auto visit) {
+        _Pragma("unroll 4") for (int expert = lane(); expert < op.count; expert += kLanes) { visit(expert); }
+    };
+    each_expert(
+        [&](int expert) { ranks[expert] = rank_of(scores[expert]), peak = fmaxf(peak, scores[expert]); });
     // A lane reads only the ranks that it wrote, and clears those that are chosen.
     Choice* choices = op.choices + size_t(row) * op.chosen;
     for (int i = 0; i < op.chosen; ++i) {
         unsigned best = 0, own = 0;
-        _Pragma("unroll 4") for (int expert = lane(); expert < op.count;
-                                 expert += kLanes) if (ranks[expert] > best) best = ranks[expert],
-                                                                             own = expert;
+        each_expert([&](int expert) {
+            if (ranks[expert] > best) best = ranks[expert], own = expert;
+        });
         const bool leads = best == __reduce_max_sync(kWholeWarp, best);
         if (__reduce_min_sync(kWholeWarp, leads ? own : ~0u) == own && leads)
             ranks[own] = 0, choices[i].expert = own;
     }
     peak = max_lanes<1, kLanes>(peak);
     float total = 0;
-    _Pragma("unroll 4") for (int expert = lane(); expert < op.count; expert += kLanes) total +=
-        op.renormalises && ranks[expert] ? scores[expert] * 0 : expf(scores[expert] - peak);
+    each_expert([&](int expert) {
+        total += op.renormalises && ranks[expert] ? scores[expert] * 0 : expf(scores[expert] - peak);
+    });
     total = sum_lanes<1, kLanes>(total);
     __syncwarp();
     for (int i = lane(); i < op.chosen; i += kLanes)
@@ -71,12 +74,12 @@ DEVICE void assign(const Experts& op, int rows, int height, const Bands& bands, 
 constexpr int words_before_ranks(int experts) { return 1 + experts + 2; }
 
 __global__ void route(const Step* step, const Experts op, int height, const Bands bands, int* arrivals,
-                      int ranks) {
+                      int first_rank) {
     const int row = blockIdx.x * kWarps + warp(), rows = step->rows[op.phase];
     int* words = reinterpret_cast<int*>(shared_memory());
-    for (int i = threadIdx.x; i < ranks; i += kThreads) words[i] = 0;
+    for (int i = threadIdx.x; i < first_rank; i += kThreads) words[i] = 0;
     await_previous();
-    if (row < rows) choose(op, row, reinterpret_cast<unsigned*>(words) + ranks + warp() * op.count);
+    if (row < rows) choose(op, row, reinterpret_cast<unsigned*>(words) + first_rank + warp() * op.count);
     if (gridDim.x == 1) __syncthreads();
     else if (!arrives_last(arrivals, gridDim.x, words)) return;
     assign(op, rows, height, bands, words + 1);
@@ -116,9 +119,9 @@ void launch(const Experts& op, const Launch& launch) {
     const bool take_all_rows = rows <= kLowBand && !op.up.matrix.order;
     const int most_bands = std::min(slots, op.count + (rows > kLowBand) * slots / height);
     Bands bands{op.bands, most_bands, op.chosen, take_all_rows, false};
-    const int ranks = words_before_ranks(op.count);
-    start(route, dim3(divide_up(rows, kWarps)), kThreads, (ranks + kWarps * op.count) * sizeof(int), launch,
-          op, height, bands, launch.scratch.arrivals, ranks);
+    const int first_rank = words_before_ranks(op.count);
+    start(route, dim3(divide_up(rows, kWarps)), kThreads, (first_rank + kWarps * op.count) * sizeof(int),
+          launch, op, height, bands, launch.scratch.arrivals, first_rank);
 
     Product up = op.up, down = op.down;
     if (!take_all_rows) launch_arrange(up, &op, false, launch), up.operand = up.arranged;

@@ -19,6 +19,7 @@ __global__ void __launch_bounds__(Block::kThreads, Block::kBlocksAtOnce)
     if constexpr (kHasGroups || !Block::kGrouped) {
         Band band{0, int(blockIdx.x) * Block::kRows, step->rows[op.phase]};
         if (experts.bands) {
+            // Releasing the next kernel only after this wait is what lets it know the bands early.
             if (!experts.known_early) await_previous(false);
             band = read_afresh(experts.bands + blockIdx.x);
         }

@@ -45,7 +45,7 @@ __global__ void arrange(const Step* step, const Product op, const Choice* choice
     const Bf16* row = op.operand + (from_slots ? choice.slot : index / chosen) * width;
     Bf16* target = op.arranged + choice.slot * inputs + first;
     const bool real = first < int(inputs);
-    if (!op.matrix.order) {
+    if (!op.matrix.order) {  // only for experts, so it has waited
         if (real) as<Octet>(target) = as<Octet>(row + first);
         return;
     }
@@ -108,7 +108,7 @@ void launch(const Gather& op, const Launch& launch) {
 void launch_arrange(const Product& op, const Experts* experts, bool from_slots, const Launch& launch) {
     const int chosen = experts ? experts->chosen : 1;
     const dim3 grid(launch.rows[op.phase] * chosen, divide_up(op.matrix.chunks * kChunk, kArrangedColumns));
-    start(arrange, grid, kArrangeThreads, op.operand_chunks * kLineBytes, launch, op,
+    start(arrange, grid, kArrangeThreads, op.matrix.order ? op.operand_chunks * kLineBytes : 0, launch, op,
           experts ? experts->choices : nullptr, chosen, from_slots);
 }
 

@@ -8,11 +8,12 @@ from msgspec import Struct
 from torch import Tensor
 
 from treadle import _cpu, _cuda
+from treadle.backends.centres import key_centres
 from treadle.backends.cpu import CACHE_BITS
 from treadle.backends.cuda.balancing import Balancing
 from treadle.backends.cuda.card import Card
 from treadle.backends.cuda.matrices import Shape, Stack, as_tensor, load_matrix, padded, stacked
-from treadle.backends.program import Attention, Linear
+from treadle.backends.program import Attention, Linear, Op, Program
 from treadle.backends.weight_cache import WeightCache
 from treadle.checkpoint import Tensors
 from treadle.options import CacheFormat
@@ -54,6 +55,7 @@ class Holdings:
         self._processor = processor
         self._cache = cache
         self._held: dict[Hashable, Tensor] = {}
+        self._centres: dict[Op, Tensor | None] = {}
         self._buffers: dict[Hashable, Tensor] = {}
 
     def matrices(self, stack: Stack) -> Tensor:
@@ -82,7 +84,7 @@ class Holdings:
                 row[: len(order or row)] = torch.tensor(order or range(shape.inputs))
             return self.card.upload(table)
 
-        order = self._once((stack[0], "order"), load) if any(orders) else None
+        order = self._once((stack, "order"), load) if any(orders) else None
         arranged, width = None, shape.arranged_width
         if copies_rows or any(orders):
             arranged = self.buffer(("arranged", len(stack) > 1, width), rows, width, dtype=torch.bfloat16)
@@ -101,6 +103,14 @@ class Holdings:
             return self.card.upload(padded(as_tensor(joined), width))
 
         return self._once(names, load)
+
+    def centres(self, program: Program, index: int) -> Tensor | None:
+        """For the store at `index`."""
+        store = program.ops[index]
+        if store not in self._centres:
+            centres = key_centres(program, index, self.tensors)
+            self._centres[store] = None if centres is None else self.card.upload(torch.from_numpy(centres))
+        return self._centres[store]
 
     def buffer(
         self, name: Hashable, *shape: int, dtype: torch.dtype = torch.float32, zeroed: bool = False

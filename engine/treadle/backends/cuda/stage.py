@@ -10,7 +10,6 @@ from torch import Tensor
 
 from treadle import _cuda
 from treadle._cuda import CHUNK
-from treadle.backends.centres import key_centres
 from treadle.backends.cuda.dataflow import needs_of
 from treadle.backends.cuda.experts import Mixture
 from treadle.backends.cuda.holdings import Holdings
@@ -164,7 +163,6 @@ class Stage:
         return turns
 
     def _add_store(self, op: RotateAndStore, index: int) -> None:
-        centres = key_centres(self._program, index, self.holdings.tensors)
         self.runner.add_store(
             self._cache,
             self._layers,
@@ -172,7 +170,7 @@ class Stage:
             self._turns[op.rotation],
             len(op.rotation.frequencies),
             self._norms(op.head_norms, self.attention.head_width) if op.head_norms else None,
-            None if centres is None else self.card.upload(torch.from_numpy(centres)),
+            self.holdings.centres(self._program, index),
             self.queries,
         )
         self.launches.append(None)
