@@ -199,8 +199,8 @@ def test_a_damaged_layer_is_named(source, tmp_path, name, suffix, change, messag
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "bits"), [("awq", 4), ("gptq, 8 bits, one group", 8), ("exl2, mixed", 16)])
-def test_cuda_keeps_the_codes_that_its_kernels_take(source, tmp_path, monkeypatch, name, bits):
+@pytest.mark.parametrize(("name", "bits"), [("awq", 4), ("gptq, 8 bits, one group", 8), ("exl2, mixed", 4)])
+def test_cuda_keeps_a_checkpoint_s_codes(source, tmp_path, monkeypatch, name, bits):
     from cuda import emulated
 
     emulated.install(monkeypatch, 8 * 10**9)
