@@ -32,6 +32,7 @@ from benchmarks.families import (
 from benchmarks.formats import PACKERS
 from formats.ggufs import write_gguf
 from formats.packers import write_quantised
+from treadle.backends import host
 
 LAYERS, REPEATS, PROMPTS = 4, 30, 4
 # What the settings of families.py are multiplied by.
@@ -51,7 +52,7 @@ def widened(settings: dict[str, Any]) -> dict[str, Any]:
 
 def ready(path: Path, **options: Any) -> tuple[Any, int]:
     options |= {"device": "cuda", "kv": "f16", "step_tokens": PROMPTS * HISTORY}
-    backend, kv_heads = open_model(path, os.cpu_count() or 1, **options)
+    backend, kv_heads = open_model(path, host.usable_threads(), **options)
     fill_cache(backend)
     return backend, kv_heads
 

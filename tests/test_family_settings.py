@@ -12,7 +12,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import oracle
 from cuda.random_models import random_tokens
 from tiny_adapters import make_adapter
-from tiny_families import FAMILIES, GEMMA3, SIZES, edit_config, make_family, write_words
+from tiny_families import (
+    FAMILIES,
+    GEMMA3,
+    SIZES,
+    edit_config,
+    make_family,
+    make_qwen2_with_huge_key_biases,
+    write_words,
+)
 from tiny_models import randomise
 from treadle import CheckpointError, Engine, Request
 from treadle.checkpoint import Checkpoint
@@ -224,16 +232,7 @@ def test_a_huge_key_bias_that_attention_cancels_costs_the_cache_nothing(tmp_path
 
 @pytest.mark.parametrize(("kv", "limit"), [("f16", 1e-6), ("q8", 1e-3)])
 def test_a_huge_key_bias_that_turns_slowly_costs_the_cache_little(tmp_path, kv, limit):
-    """Qwen2.5's are hundreds long."""
-
-    def swell(tensors):
-        for name, bias in tensors.items():
-            if name.endswith("k_proj.bias"):
-                bias.view(2, 2, -1)[..., -1] = torch.tensor([[400, -200], [-300, 300]])
-        return tensors
-
-    edit_config(make_family(tmp_path, "qwen2"), rope_parameters={"rope_type": "default", "rope_theta": 1e6})
-    rewrite_tensors(tmp_path, swell)
+    make_qwen2_with_huge_key_biases(tmp_path)
     ours = Engine(tmp_path, kv=kv).logits(IDS)
     assert oracle.divergence(oracle.logits(tmp_path, IDS), ours).mean() < limit
 

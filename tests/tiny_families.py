@@ -4,6 +4,7 @@ import json
 
 from tokenizers import Tokenizer, models
 
+from formats.packers import edit_tensors
 from tiny_models import edit_json, randomise
 
 VOCABULARY, CONTEXT = 203, 256
@@ -93,3 +94,15 @@ def write_words(folder, count=VOCABULARY):
 
 def edit_config(folder, **changes):
     edit_json(folder / "config.json", **changes)
+
+
+def make_qwen2_with_huge_key_biases(folder):
+    """They are in the pair that turns most slowly. Qwen2.5's are hundreds long."""
+    edit_config(make_family(folder, "qwen2"), rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+
+    def swell(tensors):
+        for name, bias in tensors.items():
+            if name.endswith("k_proj.bias"):
+                bias.view(2, 2, -1)[..., -1] = bias.new_tensor([[400, -200], [-300, 300]])
+
+    edit_tensors(folder, swell)

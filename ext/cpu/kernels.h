@@ -116,8 +116,8 @@ struct Rows {
 };
 
 // Evenly spaced panels that are multiplied together. A core reads memory much faster in several streams than
-// in one, which pays while rows are so few that memory is the limit. Beyond that a bundle is one panel.
-// Panels of 12-bit codes are multiplied one after another, and there may be any number.
+// in one, which pays while rows are so few that memory is the limit. Beyond that, and always with 12-bit
+// codes, its panels are multiplied one after another, and there may be any number.
 struct Bundle {
     int first, spacing, count;
 

@@ -4,13 +4,12 @@ from itertools import count
 
 import numpy as np
 import pytest
-import torch
 
 import oracle
 from formats.checks import SIZES
 from formats.ggufs import write_dequantised, write_gguf
-from formats.packers import awq, edit_tensors, exl2, gptq, shuffled, write_quantised
-from tiny_families import edit_config, make_family
+from formats.packers import awq, exl2, gptq, shuffled, write_quantised
+from tiny_families import make_family, make_qwen2_with_huge_key_biases
 from treadle import Engine
 from treadle.selfcheck import mean_divergence
 
@@ -121,12 +120,6 @@ def test_adapters_and_fast_prefill_work_beside_reordered_inputs(tmp_path):
 
 
 def test_a_huge_key_bias_that_turns_slowly_costs_the_cache_little(tmp_path):
-    def swell(tensors):
-        for name, bias in tensors.items():
-            if name.endswith("k_proj.bias"):
-                bias.view(2, 2, -1)[..., -1] = torch.tensor([[400, -200], [-300, 300]])
-
-    edit_config(make_family(tmp_path, "qwen2"), rope_parameters={"rope_type": "default", "rope_theta": 1e6})
-    edit_tensors(tmp_path, swell)
+    make_qwen2_with_huge_key_biases(tmp_path)
     ours = logits_in_steps(open_backend(tmp_path, kv="q8"), TOKENS)
     assert mean_divergence(oracle.logits(tmp_path, TOKENS), ours) < 2 * BFLOAT16_KL

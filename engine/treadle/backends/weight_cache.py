@@ -54,7 +54,7 @@ class WeightCache:
 
     def write(self, recipe: object, packed: NDArray[np.uint8]) -> None:
         """Replaces the file in one move, since another process may have it mapped."""
-        path, digest = self._path(recipe), xxhash.xxh3_128_digest(packed.data)
+        path = self._path(recipe)
         with contextlib.suppress(OSError):  # a full or read-only disk only makes the next start slower
             path.parent.mkdir(parents=True, exist_ok=True)
             _prune(path.parent, FOLDER_LIMIT_BYTES - packed.nbytes)
@@ -64,7 +64,7 @@ class WeightCache:
                 draft = Path(folder) / path.name
                 with draft.open("wb") as file:
                     file.write(packed.data)
-                    file.write(digest)
+                    file.write(xxhash.xxh3_128_digest(packed.data))
                 draft.replace(path)
 
     def _path(self, recipe: object) -> Path:
