@@ -18,7 +18,7 @@ from treadle.models import build_program
 
 IDS = random_tokens(150)
 CUTS = (75, 137, 138, 141)  # long spans, a single row and a short span, across pages
-MIXTURES = ["mixtral", "qwen3_moe", "qwen3_moe, part dense"]  # that have a choice to make
+MIXTURES = ["granitemoe", "mixtral", "qwen3_moe", "qwen3_moe, part dense"]  # that have a choice to make
 # The emulation is slow, so the quick tests keep to families that have every option of the ops between them.
 EVERY_OPTION = ["gemma2", "mixtral", "mpt", "opt, norms after", "stablelm, parallel"]
 

@@ -113,6 +113,29 @@ def test_older_names_mean_what_they_do_to_transformers(tmp_path, family, root, c
     assert_gives(tmp_path, oracle.logits(tmp_path, IDS))
 
 
+@pytest.mark.parametrize(
+    ("save", "file"), [(save_file, "model.safetensors"), (torch.save, "pytorch_model.bin")]
+)
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe, part dense", "granitemoe"])
+def test_experts_may_be_stacked_as_in_a_trainers_state_dict(tmp_path, family, save, file):
+    expected = Engine(make_family(tmp_path, family)).logits(IDS)
+    tensors = oracle.load(tmp_path).bfloat16().state_dict()
+    assert any(name.endswith("experts.gate_up_proj") for name in tensors)
+    (tmp_path / "model.safetensors").unlink()
+    save(tensors, tmp_path / file)
+    np.testing.assert_array_equal(Engine(tmp_path).logits(IDS), expected)
+
+
+@pytest.mark.parametrize("part", [np.s_[:-1], np.s_[:, :-1], np.s_[:, :-2], np.s_[:, :0], np.s_[0]])
+def test_a_misshapen_stack_of_experts_is_refused(tmp_path, part):
+    name = "model.layers.1.block_sparse_moe.input_linear.weight"
+    rewrite_tensors(
+        make_family(tmp_path, "granitemoe"), lambda each: each | {name: each[name][part].contiguous()}
+    )
+    with pytest.raises(CheckpointError, match=r"layers\.1\.block_sparse_moe\.experts\.\d\.gate_proj"):
+        Engine(tmp_path)
+
+
 def test_longrope_has_its_long_factors_only_when_a_long_context_is_asked_for(tmp_path):
     make_family(tmp_path, "phi3, longrope")
     usual, long = Engine(tmp_path).ready, Engine(tmp_path, max_seq_len=256).ready
@@ -152,6 +175,8 @@ def write_config(folder, family, **changes):
         ("gpt2", {"activation_function": "mish"}),
         ("gpt2", {"hidden_size": 1}),
         ("gptj", {"rotary_dim": 64}),
+        ("granite", {"mlp_bias": True}),
+        ("granitemoe", {"residual_multiplier": 0}),
         ("mixtral", {"num_experts_per_tok": 5}),
         ("mixtral", {"hidden_act": "gelu"}),
         ("mpt", {"logit_scale": 0.5}),

@@ -22,6 +22,8 @@ GEMMA3_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
 GEMMA3 = GEMMA2 | {"layer_types": ["sliding_attention", "full_attention"], "rope_parameters": GEMMA3_ROPE}
+GRANITE = NEW | {"embedding_multiplier": 3, "attention_multiplier": 0.1, "residual_multiplier": 0.4}
+GRANITE |= {"logits_scaling": 1.7, "rms_norm_eps": 0.1}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e3}
 LONG_ROPE = {
     "rope_type": "longrope",
@@ -56,6 +58,8 @@ FAMILIES = {
     "stablelm, parallel": NEW | {"qk_layernorm": True, "use_parallel_residual": True},
     "glm": WIDE,
     "glm4": WIDE,
+    "granite": GRANITE | {"attention_bias": True, "tie_word_embeddings": True},
+    "granitemoe": GRANITE | {"num_local_experts": 5},
     "gpt2": OLD,
     "gpt2, scaled by layer": OLD | {"scale_attn_by_inverse_layer_idx": True, "n_inner": 100},
     "gptj": OLD | {"rotary_dim": 8},

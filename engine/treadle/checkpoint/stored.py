@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from treadle.checkpoint.codes import Codes, Layout
 
+Index = tuple[int | slice, ...]
+
 
 class Coded(Struct, frozen=True):
     layout: Layout
@@ -23,6 +25,7 @@ class Stored(Struct, frozen=True):
     nbytes: int
     read: Callable[[], NDArray[Any]]  # a new array
     coded: Coded | None = None
+    read_part: Callable[[Index], NDArray[Any]] | None = None  # without reading the rest
 
 
 def quantised(shape: tuple[int, ...], nbytes: int, layout: Layout, read: Callable[[], Codes]) -> Stored:

@@ -16,10 +16,11 @@ class View(Struct, frozen=True):
     zeroed: tuple[int, ...] = ()  # outputs, by their new places
     unit_rows: bool = False  # each row is divided by its length
     shift: float = 0  # added to every value
+    gain: float = 1
 
     @property
     def keeps_values(self) -> bool:
-        return not (self.zeroed or self.unit_rows or self.shift)
+        return not (self.zeroed or self.unit_rows or self.shift) and self.gain == 1
 
     def shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
         shape = stored[::-1] if self.transposed else stored
@@ -38,4 +39,5 @@ class View(Struct, frozen=True):
         if self.unit_rows:
             values /= np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)
         values += self.shift
+        values *= self.gain
         return values

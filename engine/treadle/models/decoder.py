@@ -91,7 +91,8 @@ class Decoder:
 
     def _head(self, module: str, weight: str) -> None:
         design, vocabulary = self._design, self._config.vocab_size
-        source, norm = self._input(self._names.final_norm and self._root + self._names.final_norm)
+        final_norm = self._names.final_norm and self._root + self._names.final_norm
+        source, norm = self._input(final_norm, gain=design.logit_scale)
         if width := design.embedding_width:
             project = self._weights.take(f"{self._root}project_out.weight", width, self._hidden)
             self._ops.append(Linear(source=source, target="embedded", weights=(project,), norm=norm))
@@ -128,7 +129,7 @@ class Decoder:
             mlp_input = self._input(None)
         source, norm = mlp_input or self._input(mlp_norm, apart=mixture is not None)
         if mixture:
-            self._route(f"{prefix}{mixture.module}", source, mixture)
+            self._route(prefix, source, mixture)
         else:
             self._expand(prefix, source, norm)
             self._add(prefix, "expanded", names.down, "mlp" in design.biases, names.after_mlp)
@@ -225,11 +226,15 @@ class Decoder:
             )
         )
 
-    def _route(self, module: str, source: str, mixture: Mixture) -> None:
+    def _route(self, prefix: str, source: str, mixture: Mixture) -> None:
         take, inner = self._weights.take, self._buffer("expanded by an expert", mixture.width)
+        by_router = {f"{prefix}{names.module}.{names.router}": names for names in mixture.names}
+        names = by_router[router := self._weights.find_module(list(by_router))]
 
         def expert(number: int) -> tuple[Linear, Linear]:
-            *ups, down = (f"{module}.experts.{number}.{name}.weight" for name in mixture.projections)
+            *ups, down = (
+                f"{prefix}{names.module}.experts.{number}.{name}.weight" for name in names.projections
+            )
             gate_and_up = tuple(take(name, mixture.width, self._hidden) for name in ups)
             return (
                 Linear(source=source, target=inner, weights=gate_and_up, gated=True),
@@ -237,7 +242,7 @@ class Decoder:
             )
 
         # A router is tiny, and its errors send rows to other experts.
-        router = take(f"{module}.gate.weight", mixture.experts, self._hidden)
+        router = take(f"{router}.weight", mixture.experts, self._hidden)
         self._ops += [
             Linear(
                 source=source, target=self._buffer(ROUTES, mixture.experts), weights=(router,), precise=True
@@ -258,23 +263,26 @@ class Decoder:
             self._ops.append(Linear(source=source, target=self._buffer("branch"), **projection))
             self._ops.append(Normalise("branch", RESIDUAL, self._norm(prefix + norm), accumulate=True))
 
-    def _input(self, module: str | None, buffer: str = "normed", *, apart: bool = False) -> Input:
+    def _input(
+        self, module: str | None, buffer: str = "normed", *, apart: bool = False, gain: float = 1
+    ) -> Input:
         """The residual through a norm, which the product takes in if it can."""
         if module is None:
             return RESIDUAL, None
-        norm = self._norm(module)
+        norm = self._norm(module, gain=gain)
         if isinstance(norm, RmsNorm) and not (apart or self._design.parallel):
             return RESIDUAL, norm
         self._ops.append(Normalise(RESIDUAL, self._buffer(buffer), norm))
         return buffer, None
 
-    def _norm(self, module: str, width: int | None = None, *, biased: bool = True) -> Norm:
+    def _norm(self, module: str, width: int | None = None, *, biased: bool = True, gain: float = 1) -> Norm:
         design, weights, width = self._design, self._weights, width or self._hidden
-        weight = weights.view(weights.take(f"{module}.weight", width), "shifted", shift=design.norm_shift)
+        stored = weights.take(f"{module}.weight", width)
+        weight = weights.view(stored, "adjusted", shift=design.norm_shift, gain=gain)
         if not design.layer_norm:
             return RmsNorm(weight, self._config.epsilon)
         bias = weights.take(f"{module}.bias", width) if biased and design.norm_biases else None
-        return LayerNorm(weight, self._config.epsilon, bias)
+        return LayerNorm(weight, self._config.epsilon, bias and weights.view(bias, "adjusted", gain=gain))
 
     def _projection(self, module: str, outputs: int, inputs: int, biased: bool) -> Projection:
         return self._weights.take_projection(

@@ -95,9 +95,14 @@ class Names(Struct, frozen=True, kw_only=True):
     after_mlp: str | None = None
 
 
+class ExpertNames(Struct, frozen=True, kw_only=True):
+    module: str = "mlp"  # which holds the router and `experts`
+    router: str = "gate"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+
 class Mixture(Struct, frozen=True, kw_only=True):
-    module: str  # which holds `gate` and `experts`
-    projections: tuple[str, str, str]  # gate, up and down
+    names: tuple[ExpertNames, ...] = (ExpertNames(),)  # a checkpoint has one of these
     experts: int
     chosen: int
     width: int
@@ -139,6 +144,7 @@ class Design(Struct, frozen=True, kw_only=True):
     first_position: int = 0  # the row of the positions' table
     unit_head: bool = False  # each of the head's rows is scaled to length 1
     precise_head: bool = False  # it keeps 16 bits
+    logit_scale: float = 1  # it goes into the final norm
     logit_cap: float | None = None
 
 

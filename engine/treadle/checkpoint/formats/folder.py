@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from treadle.checkpoint.config import read_config
 from treadle.checkpoint.files import checked, read_json
+from treadle.checkpoint.formats.experts import unstack_experts
 from treadle.checkpoint.formats.quantisation import QUANTISATION_FILES, Quantisation
 from treadle.checkpoint.formats.shards import open_shards
 from treadle.checkpoint.store import Store, fetch_parts
@@ -50,7 +51,7 @@ class Folder:
 
     def tensors(self) -> Tensors:
         shards = self._fetch_weights()
-        stored = self._quantisation.weights(open_shards(shards))
+        stored = self._quantisation.weights(unstack_experts(open_shards(shards)))
         return Tensors([*(self._path / name for name in self._small_files), *shards], stored)
 
     def _fetch_weights(self) -> list[Path]:

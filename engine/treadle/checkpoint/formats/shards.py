@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from treadle.checkpoint.files import reading
-from treadle.checkpoint.stored import Stored
+from treadle.checkpoint.stored import Index, Stored
 from treadle.errors import CheckpointError
 
 TORCH_DTYPES = {
@@ -59,14 +59,18 @@ def _safetensors(path: Path) -> Named:
             tensor: NDArray[Any] = shard.get_tensor(name)
         return tensor
 
+    def read_part(name: str, index: Index) -> NDArray[Any]:
+        # `pread` would read the whole tensor for each part.
+        with reading(path, SafetensorError), safe_open(path, framework="numpy") as mapped:
+            part: NDArray[Any] = mapped.get_slice(name)[index]
+        return part
+
     for name in shard.keys():  # noqa: SIM118 (it cannot be iterated)
         header = shard.get_slice(name)
         shape, dtype = tuple(header.get_shape()), header.get_dtype()
         bits = re.search(r"\d+", dtype)
-        yield (
-            name,
-            Stored(shape, dtype, math.prod(shape) * int(bits[0] if bits else 8) // 8, partial(read, name)),
-        )
+        nbytes = math.prod(shape) * int(bits[0] if bits else 8) // 8
+        yield name, Stored(shape, dtype, nbytes, partial(read, name), read_part=partial(read_part, name))
 
 
 def _pickled(path: Path) -> Named:
@@ -82,8 +86,8 @@ def _pickled(path: Path) -> Named:
         if tensor.is_meta or tensor.nbytes > tensor.untyped_storage().nbytes():
             raise CheckpointError(f"{path}: tensor {name} has more values than the file holds")
         dtype = str(tensor.dtype).removeprefix("torch.")
-        read = partial(file.read, name)
-        yield name, Stored(tuple(tensor.shape), TORCH_DTYPES.get(dtype, dtype), tensor.nbytes, read)
+        shape, read = tuple(tensor.shape), partial(file.read, name)
+        yield name, Stored(shape, TORCH_DTYPES.get(dtype, dtype), tensor.nbytes, read, read_part=read)
 
 
 class _Pickled:
@@ -103,12 +107,12 @@ class _Pickled:
     def load(self) -> Any:
         return self._load(self._mappable, mmap=True)
 
-    def read(self, name: str) -> NDArray[Any]:
+    def read(self, name: str, index: Index = ()) -> NDArray[Any]:
         import ml_dtypes
         import torch
 
         self._state = self._state or self.load()
-        tensor = self._state[name].detach()
+        tensor = self._state[name].detach()[index]
         self._mapped_bytes += tensor.nbytes
         if self._mapped_bytes > MOST_MAPPED_BYTES:
             self._state, self._mapped_bytes = None, 0

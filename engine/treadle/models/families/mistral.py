@@ -3,7 +3,7 @@
 from msgspec import field
 
 from treadle.checkpoint import Checkpoint
-from treadle.models.design import Config, Count, Design, Epsilon, Mixture, Window, read
+from treadle.models.design import Config, Count, Design, Epsilon, ExpertNames, Mixture, Window, read
 from treadle.models.rope import rotation_of
 
 
@@ -33,8 +33,7 @@ def mixtral(checkpoint: Checkpoint) -> Design:
         rotation=rotation_of(checkpoint, config.head_width, theta=1e6),
         windows=config.windows(),
         mixture=Mixture(
-            module="block_sparse_moe",
-            projections=("w1", "w3", "w2"),
+            names=(ExpertNames(module="block_sparse_moe", projections=("w1", "w3", "w2")), ExpertNames()),
             experts=config.num_local_experts,
             chosen=config.num_experts_per_tok,
             width=config.inner_width,

@@ -44,8 +44,6 @@ def qwen3_moe(checkpoint: Checkpoint) -> Design:
     config = read(checkpoint, _Qwen3Moe, dual_chunk_attention_config=None)
     between = {layer for layer in range(config.num_hidden_layers) if (layer + 1) % config.decoder_sparse_step}
     mixture = Mixture(
-        module="mlp",
-        projections=("gate_proj", "up_proj", "down_proj"),
         experts=config.num_local_experts,
         chosen=config.num_experts_per_tok,
         width=config.moe_intermediate_size,
