@@ -88,6 +88,10 @@ def _settings(config):
         "use_parallel_residual": get("use_parallel_residual"),
         "attn_logit_softcapping": get("attn_logit_softcapping"),
         "final_logit_softcapping": get("final_logit_softcapping"),
+        "embedding_scale": get("embedding_multiplier"),
+        "residual_scale": get("residual_multiplier"),
+        "logit_scale": get("logits_scaling"),
+        "attention.scale": get("attention_multiplier"),
         "attention.head_count": heads,
         "attention.head_count_kv": kv_heads,
         "attention.key_length": width,
@@ -134,7 +138,7 @@ def _tensors(folder, config, architecture):
     stored, tensors = load_file(folder / "model.safetensors"), {}
     for name in sorted(stored, key=lambda name: [int(number) for number in re.findall(r"\d+", name)]):
         tensor = stored[name].float().numpy()
-        if architecture == "llama" and re.search("[qk]_proj", name):
+        if architecture in {"llama", "granite", "granitemoe"} and re.search("[qk]_proj", name):
             tensor = tensor.reshape(-1, 2, width // 2, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
         elif architecture.startswith("gemma") and name.endswith("norm.weight"):
             tensor = tensor + 1
@@ -144,7 +148,12 @@ def _tensors(folder, config, architecture):
             groups = tensor.reshape(kv_heads, heads // kv_heads + 2, -1)
             parts = groups[:, :-2], groups[:, -2], groups[:, -1]
             tensor = np.concatenate([part.ravel() for part in parts]).reshape(tensor.shape)
+        elif "input_linear" in name:
+            for part, half in zip(("gate", "up"), np.split(tensor, 2, axis=1), strict=True):
+                tensors[f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight"] = half
+            continue
         whole = re.sub(r"experts\.\d+", "experts", name)
         whole = whole.removeprefix("transformer.") if architecture == "bloom" else whole
-        tensors.setdefault(names.get_name(whole, (".weight", ".bias")), []).append(tensor)
+        parts = tensor if tensor.ndim == 3 else [tensor]
+        tensors.setdefault(names.get_name(whole, (".weight", ".bias")), []).extend(parts)
     return {name: np.stack(parts) if "_exps" in name else parts[0] for name, parts in tensors.items()}

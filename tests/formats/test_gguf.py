@@ -30,7 +30,10 @@ GEMMA = {"query_pre_attn_scalar": 24}
 FAMILIES = {
     **{name: {} for name in ("llama", "mistral", "mixtral", "qwen3", "qwen3_moe", "gemma", "phi", "phi3")},
     **{name: {} for name in ("stablelm", "glm4", "gpt2", "gpt_neox", "gpt_neox, serial", "falcon")},
-    **{name: {} for name in ("falcon, grouped", "bloom", "gpt_bigcode", "starcoder2")},
+    **{
+        name: {}
+        for name in ("falcon, grouped", "bloom", "gpt_bigcode", "starcoder2", "granite", "granitemoe")
+    },
     "qwen2": {"use_sliding_window": False},
     "gemma2": GEMMA,
     "gemma3_text": GEMMA | {"layer_types": None, "num_hidden_layers": 6},

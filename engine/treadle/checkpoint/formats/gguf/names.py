@@ -27,11 +27,11 @@ def _like_llama(final_norm: str = "norm", **changes: str) -> Names:
     return _named("model.layers", outer, **inner | changes)
 
 
-def _experts(module: str, gate: str, up: str, down: str) -> Names:
+def _experts(module: str, gate: str, up: str, down: str, router: str = "gate") -> Names:
     """`{{}}` is the expert."""
     parts = {"ffn_gate_exps": gate, "ffn_up_exps": up, "ffn_down_exps": down}
     named = {ours: f"{module}.experts.{{{{}}}}.{theirs}" for ours, theirs in parts.items()}
-    return _like_llama(ffn_gate_inp=f"{module}.gate", **named)
+    return _like_llama(ffn_gate_inp=f"{module}.{router}", **named)
 
 
 def _like_neox(layer: str, outer: Names, attention: str, **changes: str) -> Names:
@@ -77,11 +77,13 @@ NAMES: dict[str, Names] = {
     "qwen2": _like_llama(),
     "qwen3": _like_llama(),
     "stablelm": _like_llama(),
+    "granite": _like_llama(),
     "gemma": _like_llama(),
     "gemma2": _GEMMA2,
     "gemma3_text": _GEMMA2,
     "mixtral": _experts("block_sparse_moe", "w1", "w3", "w2"),
     "qwen3_moe": _experts("mlp", "gate_proj", "up_proj", "down_proj"),
+    "granitemoe": _experts("block_sparse_moe", "gate_proj", "up_proj", "down_proj", "router"),
     "phi": _like_llama(
         "final_layernorm", attn_output="self_attn.dense", ffn_up="mlp.fc1", ffn_down="mlp.fc2"
     ),

@@ -13,7 +13,7 @@ from treadle.errors import CheckpointError
 
 MODEL_TYPES = {
     **{name: name for name in ("llama", "qwen2", "qwen3", "gemma", "gemma2", "phi3", "stablelm", "glm4")},
-    **{name: name for name in ("gpt2", "falcon", "bloom", "mpt", "starcoder2")},
+    **{name: name for name in ("gpt2", "falcon", "bloom", "mpt", "starcoder2", "granite", "granitemoe")},
     "baichuan": "llama",
     "chatglm": "glm",
     "gemma3": "gemma3_text",
@@ -77,6 +77,13 @@ class Settings(Struct, kw_only=True, rename=_key, forbid_unknown_fields=True):
         return self.attention__key_length or max(self.embedding_length // self.attention__head_count, 1)
 
 
+class _GraniteSettings(Settings, kw_only=True):
+    attention__scale: float
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+
+
 def read_settings(path: Path, metadata: Mapping[str, Any]) -> tuple[str, Settings]:
     """With transformers' model_type."""
     architecture = str(metadata.get("general.architecture"))
@@ -87,7 +94,8 @@ def read_settings(path: Path, metadata: Mapping[str, Any]) -> tuple[str, Setting
         )
     prefix = f"{architecture}."
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    settings = checked({key: own[key] for key in own.keys() - IGNORED}, Settings, f"{path}: {architecture}")
+    kind = _GraniteSettings if architecture.startswith("granite") else Settings
+    settings = checked({key: own[key] for key in own.keys() - IGNORED}, kind, f"{path}: {architecture}")
     if architecture == "baichuan" and settings.block_count == BAICHUAN_13B_LAYERS:
         raise CheckpointError(f"{path}: Baichuan 13B is not supported as GGUF")
     if architecture == "llama" and (settings.expert_count > 1 or settings.attention__sliding_window):
@@ -131,6 +139,15 @@ def _particulars(family: str, s: Settings, tensors: Mapping[str, Stored]) -> Con
             return {"attention_bias": biased, "mlp_bias": has("ffn_up.bias")}
         case "mixtral":
             return {"num_local_experts": s.expert_count, "num_experts_per_tok": s.expert_used_count}
+        case "granite" | "granitemoe":
+            assert isinstance(s, _GraniteSettings)
+            return _particulars("mixtral", s, tensors) | {
+                "attention_bias": biased,
+                "attention_multiplier": s.attention__scale,
+                "embedding_multiplier": s.embedding_scale,
+                "residual_multiplier": s.residual_scale,
+                "logits_scaling": s.logit_scale,
+            }
         case "qwen3_moe":
             return {
                 "num_experts": s.expert_count,

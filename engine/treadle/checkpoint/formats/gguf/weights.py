@@ -18,6 +18,7 @@ from treadle.errors import CheckpointError
 NAME = re.compile(r"(?:blk\.(\d{1,6})\.)?(\w+)(?:\.(\d{1,6}))?\.(weight|bias)")
 MOST_EXPERTS = 1024
 QKV = ("attn_q", "attn_k", "attn_v")
+INTERLEAVED = {"llama", "mistral", "mixtral", "granite", "granitemoe"}
 BY_HEAD = {"gpt_neox", "bloom", "falcon"}  # transformers keeps each key and value beside its queries
 
 
@@ -74,7 +75,7 @@ def _split(tensors: dict[str, Stored], heights: list[int]) -> None:
 
 def _restored(family: str, settings: Settings, role: str, tensor: Stored) -> Stored:
     width, kv_heads = settings.head_width, settings.kv_heads
-    if family in {"llama", "mistral", "mixtral"} and role in QKV[:2] and width % 2 == 0:
+    if family in INTERLEAVED and role in QKV[:2] and width % 2 == 0:
         # llama.cpp rotates neighbours, where transformers pairs the two halves of a head.
         return selected(tensor, np.arange(tensor.shape[0]).reshape(-1, width // 2, 2).swapaxes(1, 2).ravel())
     if family in BY_HEAD and role == "attn_qkv" and settings.attention__head_count % kv_heads == 0:
