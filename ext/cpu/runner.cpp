@@ -31,6 +31,7 @@ Rows Runner::run(const std::vector<Span>& spans) {
     rows_ = int(batch.tokens.size());
     compute_turns(batch);
     group_by_adapter(spans);
+    mark_early_rows(batch);
     auto before = std::chrono::steady_clock::now();
     for (op_index_ = 0; op_index_ < ops_.size() && rows_ > 0; ++op_index_) {
         std::visit([&](const auto& op) { execute(op, batch); }, ops_[op_index_]);
@@ -243,6 +244,7 @@ void Runner::execute(const Attend& op, const Batch& batch) {
 void Runner::execute(const KeepOutputs& op, const Batch& batch) {
     rows_ = int(batch.outputs.size());
     for (AdaptedRows& group : adapted_) group.rows = group.outputs;
+    for (int row = 0; row < rows_; ++row) early_[row] = early_[batch.outputs[row]];
     for (int buffer : op.buffers) {
         const Rows rows = buffers_[buffer].rows;
         for (int row = 0; row < rows_; ++row)

@@ -27,11 +27,18 @@ inline Upcoming panel_of(const Matrix& matrix, int panel) {
     return {matrix.panels + panel * matrix.panel_bytes, matrix.panel_bytes};
 }
 
+// Whether it is a checkpoint's own codes, which meet 8-bit rows that no rotation has evened out.
+inline bool takes_remainders(const Matrix& matrix) { return !matrix.in_shorts() && !matrix.rotated; }
+
 // Which rows go to which experts.
 struct Routing {
     struct Busy {
         int expert, first, count;  // its slots
-        Activations activations;
+        Activations activations = {};
+        std::vector<int> early = {};  // the places among its slots that hold an early row
+
+        // The remainders of early rows follow the rows themselves.
+        int rows(const Matrix& matrix) const { return count + takes_remainders(matrix) * int(early.size()); }
     };
 
     std::vector<ChosenExpert> choices;  // [row][chosen]
@@ -107,9 +114,12 @@ private:
     size_t stride_of(int buffer) const;
     Rows reserve(int buffer);
     Activations quantise(const Linear&);
+    void mark_early_rows(const Batch&);
     void quantise_remainders(const Linear&, const Activations&);
     void add_remainders(const Linear&, Bundle, int first_row, int end_row, Outputs sums,
                         float* scratch) const;
+    // Each is [row][kPanelColumns]. The terms go to the listed rows.
+    static void add_terms(const float* __restrict terms, std::span<const int> rows, float* __restrict sums);
     int row_blocks() const;
     void group_by_adapter(const std::vector<Span>&);
     Rows reduce(const Linear&);  // each adapted row times its `down`; no data if no adapter has this op
@@ -117,6 +127,8 @@ private:
                            int end_row, float* sums, Upcoming) const;
     void route(const Experts&);
     Rows multiply_experts(const std::vector<Linear>&, Rows source, bool by_slot, Scratch& memory);
+    void multiply_expert(const Linear&, const Routing::Busy&, Bundle, Rows target, float* sums,
+                         Upcoming) const;
     void store_row(const RotateAndStore&, const CacheLayer&, int kv_head, Rows source, int row, const Batch&);
     Bundles share_of(const Matrix&, int thread) const;
     Upcoming next_weights(int thread) const;
@@ -135,6 +147,7 @@ private:
     std::vector<AdaptedRows> adapted_;
     std::vector<Turns> turns_;
     Routing routing_;
+    std::vector<char> early_;  // whether each row is near the start of a mixture's sequence
     Remainders remainders_;
     size_t op_index_ = 0;
     int rows_ = 0;

@@ -62,28 +62,49 @@ void Runner::route(const Experts& op) {
     busy.clear();
     for (int expert = 0, first = 0; expert < int(counts.size()); first += counts[expert++]) {
         places[expert] = int(busy.size());
-        if (counts[expert]) busy.push_back({expert, first, 0, {}});
+        if (counts[expert]) busy.push_back({expert, first, 0});
     }
-    for (ChosenExpert& choice : choices) {
-        Routing::Busy& each = busy[choice.busy = places[choice.expert]];
-        choice.slot = each.first + each.count++;
+    for (size_t i = 0; i < choices.size(); ++i) {
+        Routing::Busy& each = busy[choices[i].busy = places[choices[i].expert]];
+        if (early_[i / op.chosen]) each.early.push_back(each.count);
+        choices[i].slot = each.first + each.count++;
+    }
+}
+
+// `sums` has room for every row of every panel.
+void Runner::multiply_expert(const Linear& op, const Routing::Busy& each, Bundle bundle, Rows target,
+                             float* sums, Upcoming upcoming) const {
+    const Epilogue epilogue{op.epilogue.bias, op.epilogue.gated, false};
+    const Outputs outputs =
+        outputs_of(bundle, epilogue, {target.data + each.first * target.stride, target.stride});
+    const int rows = each.rows(op.matrix);
+    if (rows == each.count)
+        return kernels_.multiply_panels(op.matrix, bundle, each.activations, 0, rows, epilogue, outputs,
+                                        upcoming);
+    const Outputs plain{{sums, kPanelColumns}, size_t(rows) * kPanelColumns};
+    kernels_.multiply_panels(op.matrix, bundle, each.activations, 0, rows, {}, plain, upcoming);
+    for (int index = 0; index < bundle.count; ++index) {
+        add_terms(plain[index].data + each.count * kPanelColumns, each.early, plain[index].data);
+        kernels_.finish_panel(plain[index].data, bundle[index], 0, each.count, epilogue, {}, outputs[index]);
     }
 }
 
 Rows Runner::multiply_experts(const std::vector<Linear>& products, Rows source, bool by_slot,
                               Scratch& memory) {
     Routing& routing = routing_;
-    size_t room = 0, groups = 0;
+    size_t room = 0, groups = 0, pitches = 0, most_rows = 0;
     for (const Routing::Busy& each : routing.busy) {
         const Matrix& matrix = products[each.expert].matrix;
         room = std::max(room, room_for_row(matrix));
         groups = std::max<size_t>(groups, matrix.inputs / matrix.group);
+        pitches += each.rows(matrix) | 1;
+        if (each.rows(matrix) > each.count) most_rows = std::max<size_t>(most_rows, each.rows(matrix));
     }
-    const size_t slots = routing.choices.size(), pitches = slots + routing.busy.size();
+    const size_t slots = routing.choices.size();
     uint8_t* codes = codes_.reserve<uint8_t>(pitches * room * sizeof(int16_t));
     GroupScale* scales = scales_.reserve<GroupScale>(pitches * groups);
     for (Routing::Busy& each : routing.busy) {
-        each.activations = {codes, scales, size_t(each.count | 1)};
+        each.activations = {codes, scales, size_t(each.rows(products[each.expert].matrix) | 1)};
         codes += each.activations.rows * room * sizeof(int16_t), scales += each.activations.rows * groups;
     }
     float* scratch = per_thread_.reserve<float>(pool_.size() * room);
@@ -91,18 +112,26 @@ Rows Runner::multiply_experts(const std::vector<Linear>& products, Rows source, 
     share_rows(rows_, int(room) * chosen, [&](int row, int thread) {
         const Linear* last = nullptr;
         Activations last_codes{};
-        for (int i = 0, last_place = 0; i < chosen; ++i) {
+        for (int i = 0, last_place = 0, last_second = 0; i < chosen; ++i) {
             const ChosenExpert choice = routing.choices[row * chosen + i];
             const Routing::Busy& each = routing.busy[choice.busy];
             const Linear& op = products[choice.expert];
             const int place = choice.slot - each.first;
-            if (!by_slot && last && quantise_alike(op, *last))
+            const float* values = source.data + (by_slot ? choice.slot : row) * source.stride;
+            const bool remainder = early_[row] && takes_remainders(op.matrix);
+            const int second =
+                each.count + int(std::ranges::lower_bound(each.early, place) - each.early.begin());
+            if (!by_slot && last && quantise_alike(op, *last)) {
                 copy_row(op.matrix, last_codes, last_place, each.activations, place);
-            else
-                kernels_.quantise_row(source.data + (by_slot ? choice.slot : row) * source.stride,
-                                      op.prologue, op.matrix, each.activations, place, 0, op.matrix.inputs,
-                                      scratch + thread * room);
-            last = &op, last_codes = each.activations, last_place = place;
+                if (remainder) copy_row(op.matrix, last_codes, last_second, each.activations, second);
+            } else {
+                kernels_.quantise_row(values, op.prologue, op.matrix, each.activations, place, 0,
+                                      op.matrix.inputs, scratch + thread * room);
+                if (remainder)
+                    kernels_.quantise_remainder(values, op.prologue, op.matrix, each.activations, second,
+                                                scratch + thread * room);
+            }
+            last = &op, last_codes = each.activations, last_place = place, last_second = second;
         }
     });
 
@@ -113,17 +142,16 @@ Rows Runner::multiply_experts(const std::vector<Linear>& products, Rows source, 
     const int neighbours = divide_up(panels, kTasksPerThread * pool_.size());
     for (const Routing::Busy& each : routing.busy) {
         const Matrix& matrix = products[each.expert].matrix;
-        tasks_.add({matrix, each.count, 0, matrix.panel_count, neighbours});
+        tasks_.add({matrix, each.rows(matrix), 0, matrix.panel_count, neighbours});
     }
-    pool_.run(tasks_.count(), [&](int task, int) {
+    const size_t sums_each = most_rows * kPanelColumns * std::max(neighbours, kBundlePanels);
+    float* sums = per_thread_.reserve<float>(pool_.size() * sums_each);
+    pool_.run(tasks_.count(), [&](int task, int thread) {
         const auto [busy, bundle] = tasks_.find(task);
         const auto [next_busy, next] = tasks_.find(std::min(task + 1, tasks_.count() - 1));
         const Routing::Busy& each = routing.busy[busy];
-        const Linear& op = products[each.expert];
-        const Epilogue epilogue{op.epilogue.bias, op.epilogue.gated, false};
-        kernels_.multiply_panels(op.matrix, bundle, each.activations, 0, each.count, epilogue,
-                                 outputs_of(bundle, epilogue, {target.data + each.first * stride, stride}),
-                                 panel_of(products[routing.busy[next_busy].expert].matrix, next.first));
+        multiply_expert(products[each.expert], each, bundle, target, sums + thread * sums_each,
+                        panel_of(products[routing.busy[next_busy].expert].matrix, next.first));
     });
     return target;
 }

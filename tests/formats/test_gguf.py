@@ -53,6 +53,19 @@ def test_a_family_gives_the_logits_of_the_checkpoint_that_it_came_from(tmp_path,
     np.testing.assert_allclose(found, oracle.logits(folder, IDS), atol=1e-3)
 
 
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])
+def test_a_mixtures_first_tokens_keep_their_experts_and_replay(tmp_path, family):
+    sizes = {"num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 64}
+    folder = make_family(tmp_path, family, **SIZES | sizes)
+    path = write_gguf(folder, tmp_path / "model.gguf", "Q4_0")
+    found = logits(path)
+    errors = oracle.divergence(logits(path, backend="reference"), found)
+    # What is left of the first 64 is the head's rounding.
+    assert errors[:64].max() < 1e-3 and errors[:64].mean() < errors[64:].mean() / 2
+    for step_tokens in (1, 3, 50):
+        np.testing.assert_array_equal(logits(path, step_tokens=step_tokens, threads=2), found)
+
+
 def test_an_early_gemma_2_file_has_its_window_and_caps(tmp_path):
     folder = make_family(tmp_path, "gemma2", **GEMMA)
     unsaid = "attention.sliding_window", "attn_logit_softcapping", "final_logit_softcapping"

@@ -62,6 +62,12 @@ def test_the_threads_under_the_thread_sanitizer(here, tmp_path):
     assert_close(build_and_run(tmp_path, "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=thread", launcher=launcher), here)
 
 
+def test_tiles_as_wide_as_avx512s_in_portable_code(here, tmp_path):
+    # With optimisation, such vectors take many minutes to compile for narrower registers.
+    runs = build_and_run(tmp_path, "-DCMAKE_CXX_FLAGS=-O0 -Wno-psabi -DTREADLE_PORTABLE_LANES=16")
+    assert_close(runs, here)
+
+
 @pytest.mark.skipif(
     not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-g++")),
     reason="needs qemu-user and g++-aarch64-linux-gnu",

@@ -41,7 +41,7 @@ INLINE void store(void* to, T value) {
 
 // Has x computed here and once, where GCC would put that off or load it again, and run out of registers.
 INLINE Ints in_register(Ints x) {
-#if defined(__x86_64__)
+#if defined(__x86_64__) && (TREADLE_LANES < 16 || defined(__AVX512F__))
     asm volatile("" : "+v"(x));
 #endif
     return x;

@@ -5,14 +5,18 @@
 #include <emmintrin.h>
 #endif
 
-#define TREADLE_LANES 4
+// The tests widen it, to run AVX-512's tiles on processors without it.
+#ifndef TREADLE_PORTABLE_LANES
+#define TREADLE_PORTABLE_LANES 4
+#endif
+#define TREADLE_LANES TREADLE_PORTABLE_LANES
 #include "lanes.h"
 
 namespace treadle {
 namespace {
 
 // Rows of a matrix product whose sums fit in registers.
-constexpr int kTileRows = 4;
+constexpr int kTileRows = kLanes == 16 ? 6 : 4;
 // What dot_bytes takes off each weight.
 constexpr int kByteBias = 0;
 // Whether two neighbouring activations must add up to at most 128 in size.
@@ -25,7 +29,10 @@ INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Ints round_to_ints(Floats x) { return Ints(x + kRounder) - Ints(splat(kRounder)); }
 // A bit for each lane of a comparison.
 INLINE uint32_t lane_bits(Ints truths) {
-    return (truths[0] & 1) | (truths[1] & 2) | (truths[2] & 4) | (truths[3] & 8);
+    uint32_t bits = 0;
+    UNROLL for (int lane = 0; lane < kLanes; ++lane)
+        bits |= truths[lane] & 1 << lane;
+    return bits;
 }
 
 INLINE Floats load_halves(const void* from) {
@@ -37,7 +44,7 @@ INLINE void store_bytes(void* to, Ints x) { store(to, __builtin_convertvector(x,
 
 // Each lane gains the dot product of its two signed shorts.
 INLINE void dot_shorts(Ints& sum, Ints weights, Ints x) {
-#if defined(__SSE2__)  // every x86-64 processor has this, but not a 32-bit multiply
+#if defined(__SSE2__) && TREADLE_LANES == 4  // every x86-64 processor has this, but not a 32-bit multiply
     sum += Ints(_mm_madd_epi16(__m128i(weights), __m128i(x)));
 #else
     const auto low = [](Ints shorts) { return Ints(Words(shorts) << 16) >> 16; };
