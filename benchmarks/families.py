@@ -1,196 +1,125 @@
-"""Each family against a Llama that does the same arithmetic, on random weights as wide as GPT-2's.
+"""Layers shaped like a published model's of each family, against a Llama's that do the same arithmetic.
 
-python -m benchmarks.families             # speed
-python -m benchmarks.families --kl        # what the narrow formats cost
+python -m benchmarks.families [MODEL_TYPE ...] [--weights q8]
 """
 
 import argparse
-import os
-import tempfile
-from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
-from time import thread_time
+from time import perf_counter
 from typing import Any, get_args
 
-import tokenizers
-import torch
-import transformers
+from benchmarks.random_models import HISTORY, JOBS, decoding, open_model, print_table, random_model, span
+from treadle.backends.batch import Backend, Span
+from treadle.backends.program import Experts, Linear, Program
+from treadle.options import WeightFormat
 
-from benchmarks.accuracy import mean_kl, reference_logits
-from treadle.backends.batch import PAGE_TOKENS, Backend, Span
-from treadle.backends.loading import load_backend
-from treadle.checkpoint import Checkpoint
-from treadle.models import build_program
-from treadle.options import Options, WeightFormat
+PROMPT, REPEATS = 256, 9
+STEPS = {
+    "One job": decoding(1),
+    f"{JOBS} jobs": decoding(JOBS),
+    f"{PROMPT} prompt tokens": [span(0, HISTORY - PROMPT, PROMPT)],
+}
+Settings = dict[str, Any]
 
-VOCABULARY, HISTORY, PROMPT, JOBS, REPEATS = 8192, 512, 256, 16, 7
-PAGES = HISTORY // PAGE_TOKENS
-COMMON = {"vocab_size": VOCABULARY, "hidden_size": 768, "num_attention_heads": 12, "pad_token_id": None}
-COMMON |= {"bos_token_id": 1, "eos_token_id": 2, "tie_word_embeddings": False}
-# Three matrices of 2,048 are as much work as two of 3,072, which is the others' default.
-GATED = {"intermediate_size": 2048, "num_key_value_heads": 4, "head_dim": 64}
-PLAIN = {"intermediate_size": 3072}
+
+def shaped(width: int, heads: int, layers: int = 2, **others: Any) -> Settings:
+    return {"hidden_size": width, "num_attention_heads": heads, "num_hidden_layers": layers} | others
+
+
+def like_llama(width: int, inner: int, heads: int, kv_heads: int, **others: Any) -> Settings:
+    return shaped(width, heads, intermediate_size=inner, num_key_value_heads=kv_heads, **others)
+
+
 # As long as the history, so that a window saves no work.
 WINDOW = {"sliding_window": HISTORY}
-# Baichuan is left out, since its Program is Llama's.
-FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": GATED,
-    "mistral": GATED | WINDOW,
-    "mixtral": GATED | {"intermediate_size": 1024},
-    "qwen2": GATED,
-    "qwen3": GATED,
-    "qwen3_moe": GATED | {"moe_intermediate_size": 256, "num_experts": 32, "norm_topk_prob": True},
-    "gemma": GATED,
-    "gemma2": GATED | WINDOW | {"query_pre_attn_scalar": 64},
-    "gemma3_text": GATED | WINDOW | {"query_pre_attn_scalar": 64},
-    "phi": PLAIN,
-    "phi3": GATED,
-    "stablelm": GATED,
-    "glm": GATED,
-    "glm4": GATED,
-    "gpt2": {},
-    "gptj": {"rotary_dim": 16},
-    "gpt_neox": PLAIN,
-    "falcon": {},
-    "opt": {},
-    "bloom": {},
-    "mpt": {},
-    "gpt_bigcode": {},
-    "starcoder2": PLAIN | WINDOW | {"num_key_value_heads": 4},
+# Small models have more layers, so that their weights do not stay in the processor's cache. Baichuan is left
+# out, since its Program is Llama's.
+PUBLISHED: dict[str, tuple[str, Settings]] = {
+    "llama": ("Llama 3 8B", like_llama(4096, 14336, 32, 8)),
+    "mistral": ("Mistral 7B", like_llama(4096, 14336, 32, 8, **WINDOW)),
+    "mixtral": ("Mixtral 8x7B", like_llama(4096, 14336, 32, 8, layers=1)),
+    "qwen2": ("Qwen2.5 7B", like_llama(3584, 18944, 28, 4)),
+    "qwen3": ("Qwen3 4B", like_llama(2560, 9728, 32, 8, head_dim=128)),
+    "qwen3_moe": (
+        "Qwen3 30B-A3B",
+        like_llama(2048, 6144, 32, 4, head_dim=128, moe_intermediate_size=768, norm_topk_prob=True),
+    ),
+    "gemma": ("Gemma 2B", like_llama(2048, 16384, 8, 1, head_dim=256)),
+    "gemma2": ("Gemma 2 2B", like_llama(2304, 9216, 8, 4, head_dim=256, **WINDOW)),
+    "gemma3_text": ("Gemma 3 4B", like_llama(2560, 10240, 8, 4, head_dim=256, **WINDOW)),
+    "phi": ("Phi-2", like_llama(2560, 10240, 32, 32, partial_rotary_factor=0.4)),
+    "phi3": ("Phi-3 mini", like_llama(3072, 8192, 32, 32)),
+    "stablelm": ("StableLM 3B", like_llama(2560, 6912, 32, 32)),
+    "glm": ("GLM-4 9B", like_llama(4096, 13696, 32, 2)),
+    "glm4": ("GLM-4 9B 0414", like_llama(4096, 13696, 32, 2)),
+    "granite": ("Granite 3.1 2B", like_llama(2048, 8192, 32, 8)),
+    "granitemoe": (
+        "Granite 3.1 1B-A400M",
+        like_llama(1024, 512, 16, 8, layers=12, num_local_experts=32, num_experts_per_tok=8),
+    ),
+    "gpt2": ("GPT-2 XL", shaped(1600, 25, layers=4)),
+    "gptj": ("GPT-J 6B", shaped(4096, 16)),
+    "gpt_neox": ("Pythia 2.8B", shaped(2560, 32, intermediate_size=10240)),
+    "falcon": ("Falcon 7B", shaped(4544, 71)),
+    "opt": ("OPT 2.7B", shaped(2560, 32, ffn_dim=10240)),
+    "bloom": ("BLOOM 3B", shaped(2560, 32)),
+    "mpt": ("MPT 7B", shaped(4096, 32)),
+    "gpt_bigcode": ("StarCoderBase 1B", shaped(2048, 16, layers=4)),
+    "starcoder2": ("StarCoder2 3B", like_llama(3072, 12288, 24, 2, **WINDOW)),
 }
-FORMATS: dict[str, dict[str, Any]] = {
-    "Stored": {},
-    "`q8` weights": {"weights": "q8", "kv": "f16"},
-    "`q4` weights": {"weights": "q4", "kv": "f16"},
-    "`q8` cache": {"kv": "q8"},
-    "`q6` cache": {"kv": "q6"},
-    "`q4` cache": {"kv": "q4"},
-}
-TOKENS = array("i", torch.randint(VOCABULARY, (HISTORY,), generator=torch.manual_seed(0)).tolist())
-NOISE = torch.randn(1 << 24, generator=torch.manual_seed(0)).bfloat16()
 
 
-@contextmanager
-def random_model(model_type: str, settings: dict[str, Any], layers: int) -> Iterator[Path]:
-    config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=layers, **COMMON | settings)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.to_empty(device="cpu")
-    for index, (name, parameter) in enumerate(model.named_parameters()):
-        if parameter.ndim > 1:
-            noise, count = NOISE[1009 * index :], parameter.numel()
-            noise = (noise.repeat(count // len(noise) + 1) if count > len(noise) else noise)[:count].view(
-                parameter.shape
-            )
-            inputs = parameter.shape[0 if model_type == "gpt2" and ".h." in name else -1]
-            # Gemma scales its embeddings up to where the others' begin.
-            unit = parameter is model.get_input_embeddings().weight and not model_type.startswith("gemma")
-            parameter.data = noise * (1 if unit else inputs**-0.5)
-        else:  # Gemma's norms add the 1 themselves
-            parameter.data.fill_(name.endswith("weight") and not model_type.startswith("gemma"))
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        tokenizers.Tokenizer(tokenizers.models.BPE()).save(f"{folder}/tokenizer.json")
-        yield Path(folder)
+def llama_beside(program: Program) -> Settings:
+    """The same attention, and an MLP with as many weights as a token meets."""
+    buffers, heads = program.buffers, program.attention
+    if mixture := mixture_of(program):
+        inner = mixture.chosen * buffers[mixture.experts[0][0].target]
+    else:
+        up = next(op for op in program.ops if isinstance(op, Linear) and op.target == "expanded")
+        inner = buffers[up.target] * (2 + up.gated) / 3
+    # A width that the kernels like, so that Llama is at its best.
+    inner = 256 * round(inner / 256)
+    sizes = buffers["residual"], inner, heads.heads, heads.kv_heads
+    return like_llama(*sizes, head_dim=heads.head_width, layers=heads.layers)
 
 
-def open_model(folder: Path, threads: int = 1, **options: Any) -> tuple[Backend, int]:
-    """With its number of KV heads."""
-    checkpoint = Checkpoint.open(str(folder))
-    program = build_program(checkpoint, tensors := checkpoint.tensors())
-    backend = load_backend(
-        program,
-        tensors,
-        Options(**{"device": "cpu"} | options),
-        pages=JOBS * PAGES,
-        threads=threads,
-        on_loading=lambda _: None,
-    )
-    return backend, program.attention.kv_heads
+def mixture_of(program: Program) -> Experts | None:
+    return next((op for op in program.ops if isinstance(op, Experts)), None)
 
 
-def span(job: int, start: int, outputs: int = 1) -> Span:
-    tokens = TOKENS[job:] + TOKENS[:job]
-    return Span(tokens, start, HISTORY, (), array("i", range(job * PAGES, (job + 1) * PAGES)), outputs, None)
+def ready(model_type: str, settings: Settings, **options: Any) -> tuple[Backend, Program]:
+    with random_model(model_type, settings) as folder:
+        return open_model(folder, **options)
 
 
-def fill_cache(backend: Backend) -> None:
-    backend.logits([span(0, 0)])
-    for page in range(PAGES, JOBS * PAGES):
-        backend.copy_page(page % PAGES, page)
+def seconds(backend: Backend, spans: list[Span]) -> float:
+    began = perf_counter()
+    backend.logits(spans)
+    return perf_counter() - began
 
 
-def shortest_times(backends: list[Backend], spans: list[Span]) -> list[float]:
-    """The back ends take turns, so that they meet the same disturbances."""
-    times: list[list[float]] = [[] for _ in backends]
-    for _ in range(REPEATS):
-        for backend, own in zip(backends, times, strict=True):
-            began = thread_time()
-            backend.logits(spans)
-            own.append(thread_time() - began)
-    return [min(own) for own in times]
+def cells(family: str, weights: WeightFormat) -> Iterator[str]:
+    backend, program = ready(family, PUBLISHED[family][1], weights=weights)
+    llama, _ = ready("llama", llama_beside(program), weights=weights)
+    for spans in STEPS.values():
+        # They take turns, so that they meet the same disturbances.
+        times = [(seconds(backend, spans), seconds(llama, spans)) for _ in range(REPEATS)]
+        own, llamas = map(min, zip(*times, strict=True))
+        yield f"{own * 1000:.1f} ms ({own / llamas:.2f})"
 
 
-def speeds(families: list[str], layers: int, weights: WeightFormat) -> Iterator[list[str]]:
-    steps = {
-        "One job": [span(0, HISTORY - 1)],
-        f"{JOBS} jobs": [span(job, HISTORY - 1) for job in range(JOBS)],
-        f"{PROMPT} prompt tokens": [span(0, HISTORY - PROMPT)],
-    }
-
-    def ready(model_type: str, settings: dict[str, Any]) -> tuple[Backend, int]:
-        with random_model(model_type, settings, layers) as folder:
-            backend, kv_heads = open_model(folder, weights=weights)
-        fill_cache(backend)
-        return backend, kv_heads
-
-    @cache
-    def llama(kv_heads: int) -> Backend:
-        return ready("llama", GATED | {"num_key_value_heads": kv_heads})[0]
-
-    yield ["Model type", *steps]
+def speeds(families: list[str], weights: WeightFormat) -> Iterator[list[str]]:
+    yield ["Model type", "Layers of", *STEPS]
     for family in families:
-        backend, kv_heads = ready(family, FAMILIES[family])
-        pairs = [shortest_times([backend, llama(kv_heads)], spans) for spans in steps.values()]
-        yield [f"`{family}`", *(f"{own * 1000:.1f} ms ({own / llamas:.2f})" for own, llamas in pairs)]
-
-
-def divergences(families: list[str], layers: int) -> Iterator[list[str]]:
-    yield ["Model type", *FORMATS]
-    whole = Span(TOKENS, 0, PROMPT, (), array("i", range(PAGES)), PROMPT, None)
-    for family in families:
-        with random_model(family, FAMILIES[family], layers) as folder:
-            truth = reference_logits(folder, TOKENS[:PROMPT].tolist())
-            results = (open_model(folder, **options)[0].logits([whole]) for options in FORMATS.values())
-            yield [f"`{family}`", *(f"{mean_kl(truth, logits.tobytes()):.0e}" for logits in results)]
-
-
-def print_table(rows: Iterator[list[str]]) -> None:
-    for number, row in enumerate(rows):
-        print(f"| {' | '.join(row)} |", flush=True)
-        if number == 0:
-            print("|---" * len(row) + "|")
+        yield [f"`{family}`", PUBLISHED[family][0], *cells(family, weights)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
-    parser.add_argument("--layers", type=int, help="6, or 2 with --kl")
+    parser.add_argument("families", nargs="*", default=list(PUBLISHED), metavar="MODEL_TYPE")
     parser.add_argument("--weights", choices=get_args(WeightFormat), default="stored")
-    parser.add_argument("--kl", action="store_true")
     arguments = parser.parse_args()
-    transformers.logging.disable_progress_bar()
-    rows = (
-        divergences(arguments.families, arguments.layers or 2)
-        if arguments.kl
-        else speeds(arguments.families, arguments.layers or 6, arguments.weights)
-    )
-    # Packed weights are kept on disk, and these are of no use again.
-    with tempfile.TemporaryDirectory() as os.environ["TREADLE_CACHE"]:
-        print_table(rows)
+    print_table(speeds(arguments.families, arguments.weights))
 
 
 if __name__ == "__main__":
