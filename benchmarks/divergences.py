@@ -22,7 +22,7 @@ RANDOM_TOKENS, CHATS, ANSWER_TOKENS = 256, 4, 200
 # Each replaces a published model's setting, if it has that one.
 NARROW = {"hidden_size": 768, "num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 64}
 NARROW |= {"intermediate_size": 2048, "ffn_dim": 3072, "num_hidden_layers": 2}
-NARROW |= {"moe_intermediate_size": 256, "query_pre_attn_scalar": 64}
+NARROW |= {"moe_intermediate_size": 256, "partial_rotary_factor": 0.5}
 FORMATS: dict[str, dict[str, Any]] = {
     "Stored": {},
     "`q8` weights": {"weights": "q8", "kv": "f16"},

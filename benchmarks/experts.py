@@ -24,9 +24,8 @@ def cells(family: str, weights: WeightFormat) -> list[str]:
     with random_model(family, PUBLISHED[family][1]) as folder:
         backend, program = open_model(folder, weights=weights)
         checkpoint = Checkpoint.open(str(folder))
-        placed = PackedWeights(
-            build_program(checkpoint, tensors := checkpoint.tensors()), tensors, weights
-        ).placed
+        build_program(checkpoint, tensors := checkpoint.tensors())
+        placed = PackedWeights(program, tensors, weights).placed
     llama, _ = ready("llama", llama_beside(program), weights=weights)
     mixture, spans = mixture_of(program), decoding(JOBS)
     assert mixture

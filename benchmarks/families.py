@@ -32,6 +32,7 @@ def like_llama(width: int, inner: int, heads: int, kv_heads: int, **others: Any)
 
 # As long as the history, so that a window saves no work.
 WINDOW = {"sliding_window": HISTORY}
+GRANITE = {"attention_multiplier": 1 / 64}
 # Small models have more layers, so that their weights do not stay in the processor's cache. Baichuan is left
 # out, since its Program is Llama's.
 PUBLISHED: dict[str, tuple[str, Settings]] = {
@@ -52,10 +53,10 @@ PUBLISHED: dict[str, tuple[str, Settings]] = {
     "stablelm": ("StableLM 3B", like_llama(2560, 6912, 32, 32)),
     "glm": ("GLM-4 9B", like_llama(4096, 13696, 32, 2)),
     "glm4": ("GLM-4 9B 0414", like_llama(4096, 13696, 32, 2)),
-    "granite": ("Granite 3.1 2B", like_llama(2048, 8192, 32, 8)),
+    "granite": ("Granite 3.1 2B", like_llama(2048, 8192, 32, 8, **GRANITE)),
     "granitemoe": (
         "Granite 3.1 1B-A400M",
-        like_llama(1024, 512, 16, 8, layers=12, num_local_experts=32, num_experts_per_tok=8),
+        like_llama(1024, 512, 16, 8, layers=12, num_local_experts=32, num_experts_per_tok=8, **GRANITE),
     ),
     "gpt2": ("GPT-2 XL", shaped(1600, 25, layers=4)),
     "gptj": ("GPT-J 6B", shaped(4096, 16)),

@@ -50,7 +50,8 @@ def random_model(model_type: str, settings: dict[str, Any]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         del model, parameter
-        tokenizers.Tokenizer(tokenizers.models.BPE()).save(f"{folder}/tokenizer.json")
+        words = {str(token): token for token in range(VOCABULARY)}
+        tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0")).save(f"{folder}/tokenizer.json")
         yield Path(folder)
 
 
