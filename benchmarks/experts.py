@@ -1,21 +1,32 @@
 """How near a batch's experts come to the rate at which this computer can read them.
 
 python -m benchmarks.experts [q8|q4]
+python -m benchmarks.experts MODEL FILE.gguf ...  # a mixture's files against `--weights q4`, early and later
 """
 
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from benchmarks import limits
 from benchmarks.families import PUBLISHED, REPEATS, llama_beside, mixture_of, ready, seconds
-from benchmarks.random_models import JOBS, decoding, open_model, print_table, random_model
+from benchmarks.random_models import HISTORY, JOBS, decoding, open_model, print_table, random_model, span
 from treadle.backends.weights import PackedWeights
 from treadle.checkpoint import Checkpoint
 from treadle.models import build_program
 from treadle.options import WeightFormat
 
 MIXTURES = "mixtral", "qwen3_moe", "granitemoe"
+POSITIONS = {
+    "The first 64": (
+        [span(0, 40, stop=41)],
+        [span(job, 40, stop=41) for job in range(JOBS)],
+        [span(job, 0, stop=64) for job in range(4)],
+    ),
+    "256 to 512": (decoding(1), decoding(JOBS), [span(0, HISTORY - 256)]),
+}
 EXPERTS_OP = -1  # among the runner's kinds of op
 
 
@@ -49,5 +60,17 @@ def rows(weights: WeightFormat) -> Iterator[list[str]]:
         yield [f"`{family}`", *cells(family, weights)]
 
 
+def files(model: str, *paths: str) -> Iterator[list[str]]:
+    yield ["File", "Positions", "1 job", f"{JOBS} jobs", "Prefill"]
+    q4, _ = open_model(model, weights="q4", kv="q8")
+    for path in paths:
+        backend, _ = open_model(path, kv="q8")
+        for name, steps in POSITIONS.items():
+            times = [
+                [(seconds(backend, spans), seconds(q4, spans)) for _ in range(REPEATS)] for spans in steps
+            ]
+            yield [path, name, *(f"{own / other:.2f}" for own, other in np.min(times, axis=1))]
+
+
 if __name__ == "__main__":
-    print_table(rows(*sys.argv[1:] or ["stored"]))
+    print_table(files(*sys.argv[1:]) if sys.argv[2:] else rows(*sys.argv[1:] or ["stored"]))

@@ -55,7 +55,7 @@ def random_model(model_type: str, settings: dict[str, Any]) -> Iterator[Path]:
         yield Path(folder)
 
 
-def open_model(path: Path, **options: Any) -> tuple[Backend, Program]:
+def open_model(path: Path | str, **options: Any) -> tuple[Backend, Program]:
     """With a history in the cache for every job."""
     checkpoint = Checkpoint.open(str(path))
     program = build_program(checkpoint, tensors := checkpoint.tensors())
@@ -73,9 +73,9 @@ def open_model(path: Path, **options: Any) -> tuple[Backend, Program]:
     return backend, program
 
 
-def span(job: int, start: int, outputs: int = 1) -> Span:
+def span(job: int, start: int, outputs: int = 1, stop: int = HISTORY) -> Span:
     tokens = TOKENS[job:] + TOKENS[:job]
-    return Span(tokens, start, HISTORY, (), array("i", range(job * PAGES, (job + 1) * PAGES)), outputs, None)
+    return Span(tokens, start, stop, (), array("i", range(job * PAGES, (job + 1) * PAGES)), outputs, None)
 
 
 def decoding(jobs: int) -> list[Span]:

@@ -126,13 +126,17 @@ def test_experts_may_be_stacked_as_in_a_trainers_state_dict(tmp_path, family, sa
     np.testing.assert_array_equal(Engine(tmp_path).logits(IDS), expected)
 
 
-@pytest.mark.parametrize("part", [np.s_[:-1], np.s_[:, :-1], np.s_[:, :-2], np.s_[:, :0], np.s_[0]])
-def test_a_misshapen_stack_of_experts_is_refused(tmp_path, part):
+@pytest.mark.parametrize(
+    ("part", "named"),
+    [(np.s_[:-1], r"experts\.4\.gate_proj"), (np.s_[:, :-2], r"experts\.0\.gate_proj")]
+    + [(part, "input_linear") for part in (np.s_[:, :-1], np.s_[:, :0], np.s_[0], np.s_[[0] * 1025, :2])],
+)
+def test_a_misshapen_stack_of_experts_is_refused(tmp_path, part, named):
     name = "model.layers.1.block_sparse_moe.input_linear.weight"
     rewrite_tensors(
         make_family(tmp_path, "granitemoe"), lambda each: each | {name: each[name][part].contiguous()}
     )
-    with pytest.raises(CheckpointError, match=r"layers\.1\.block_sparse_moe\.experts\.\d\.gate_proj"):
+    with pytest.raises(CheckpointError, match=rf"layers\.1\.block_sparse_moe\.{named}"):
         Engine(tmp_path)
 
 
@@ -207,6 +211,19 @@ def test_an_unsupported_setting_is_refused_by_name_without_the_weights(tmp_path,
 def test_an_option_that_does_not_suit_the_model_is_refused(tmp_path, family, options, message):
     with pytest.raises((OptionError, CheckpointError), match=message):
         Engine(write_config(tmp_path, family), **options)
+
+
+def test_a_router_takes_an_adapter_under_either_of_its_names(tmp_path):
+    model = make_family(tmp_path / "model", "mixtral")
+    adapter = make_adapter(tmp_path / "adapter", model, target_modules=["o_proj"])
+    path, engine, results = adapter / "adapter_model.safetensors", Engine(model), []
+    factors = {name: each[:4].clone() if "lora_B" in name else each for name, each in load_file(path).items()}
+    for router in ("block_sparse_moe.gate", "mlp.gate"):
+        save_file({name.replace("self_attn.o_proj", router): each for name, each in factors.items()}, path)
+        request = Request(token_ids=IDS[:30], max_new_tokens=5, seed=1, lora=str(adapter))
+        results += Engine(model).generate([request])
+    [plain] = engine.generate([Request(token_ids=IDS[:30], max_new_tokens=5, seed=1)])
+    assert results[0].error is None and results[0].token_ids == results[1].token_ids != plain.token_ids
 
 
 def test_an_adapter_of_experts_is_refused_by_name(tmp_path):

@@ -66,6 +66,12 @@ def test_a_mixtures_first_tokens_keep_their_experts_and_replay(tmp_path, family)
         np.testing.assert_array_equal(logits(path, step_tokens=step_tokens, threads=2), found)
 
 
+def test_a_granite_without_rope_is_refused(tmp_path):
+    metadata = {"granite.rope.scaling.finetuned": False}
+    with pytest.raises(CheckpointError, match="finetuned False is not supported"):
+        program_of(write_gguf(make_family(tmp_path, "granite"), tmp_path / "model.gguf", metadata=metadata))
+
+
 def test_an_early_gemma_2_file_has_its_window_and_caps(tmp_path):
     folder = make_family(tmp_path, "gemma2", **GEMMA)
     unsaid = "attention.sliding_window", "attn_logit_softcapping", "final_logit_softcapping"

@@ -52,7 +52,10 @@ class Weights:
         return found
 
     def find_module(self, modules: Sequence[str]) -> str:
-        return next((each for each in modules if f"{each}.weight" in self._tensors.shapes), modules[0])
+        """The one that this checkpoint has. An adapter may go by any of the others."""
+        found = next((each for each in modules if f"{each}.weight" in self._tensors.shapes), modules[0])
+        self._tensors.aliases |= {f"{each}.weight": f"{found}.weight" for each in modules if each != found}
+        return found
 
     def take(self, name: str, *shape: int) -> str:
         """Checks a tensor, counts it as used and returns its name."""

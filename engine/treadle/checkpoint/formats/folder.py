@@ -51,7 +51,7 @@ class Folder:
 
     def tensors(self) -> Tensors:
         shards = self._fetch_weights()
-        stored = self._quantisation.weights(unstack_experts(open_shards(shards)))
+        stored = self._quantisation.weights(unstack_experts(self._name, open_shards(shards)))
         return Tensors([*(self._path / name for name in self._small_files), *shards], stored)
 
     def _fetch_weights(self) -> list[Path]:

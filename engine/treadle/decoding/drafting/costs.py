@@ -35,8 +35,9 @@ class StepCost(Struct):
         greedy = Sampler(vocabulary=vocabulary, temperature=0)
 
         def seconds(rows: int) -> float:
+            draft = [row % vocabulary for row in range(1, rows)]  # like tokens would share their experts
             started = perf_counter()
-            backend.sample([Span(array("i", [0]), 0, 1, [0] * (rows - 1), array("i", [0]), rows, greedy)])
+            backend.sample([Span(array("i", [0]), 0, 1, draft, array("i", [0]), rows, greedy)])
             return perf_counter() - started
 
         rounds = [(seconds(1), seconds(ARITHMETIC_ROWS)) for _ in range(WARM_UP_ROUNDS)]

@@ -96,6 +96,8 @@ def read_settings(path: Path, metadata: Mapping[str, Any]) -> tuple[str, Setting
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     kind = _GraniteSettings if architecture.startswith("granite") else Settings
     settings = checked({key: own[key] for key in own.keys() - IGNORED}, kind, f"{path}: {architecture}")
+    if kind is _GraniteSettings and not own.get("rope.scaling.finetuned", True):  # there it turns RoPE off
+        raise CheckpointError(f"{path}: {architecture}.rope.scaling.finetuned False is not supported")
     if architecture == "baichuan" and settings.block_count == BAICHUAN_13B_LAYERS:
         raise CheckpointError(f"{path}: Baichuan 13B is not supported as GGUF")
     if architecture == "llama" and (settings.expert_count > 1 or settings.attention__sliding_window):

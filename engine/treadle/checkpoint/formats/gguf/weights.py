@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
+from treadle.checkpoint.formats.experts import MOST_EXPERTS
 from treadle.checkpoint.formats.gguf import blocks
 from treadle.checkpoint.formats.gguf.file import Header
 from treadle.checkpoint.formats.gguf.names import FALCON_WITH_TWO_NORMS, NAMES
@@ -16,7 +17,6 @@ from treadle.errors import CheckpointError
 
 # Experts were once stored apart, and `named_tensors` gives them all that way.
 NAME = re.compile(r"(?:blk\.(\d{1,6})\.)?(\w+)(?:\.(\d{1,6}))?\.(weight|bias)")
-MOST_EXPERTS = 1024
 QKV = ("attn_q", "attn_k", "attn_v")
 INTERLEAVED = {"llama", "mistral", "mixtral", "granite", "granitemoe"}
 BY_HEAD = {"gpt_neox", "bloom", "falcon"}  # transformers keeps each key and value beside its queries
