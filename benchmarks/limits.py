@@ -10,7 +10,7 @@ from pathlib import Path
 from treadle.backends import host
 from treadle.backends.batch import PAGE_TOKENS
 from treadle.backends.cpu import cache_shape
-from treadle.backends.program import LOGITS, Linear
+from treadle.backends.program import LOGITS, Experts, Linear
 from treadle.backends.weights import PackedWeights
 from treadle.checkpoint import Checkpoint
 from treadle.models import build_program
@@ -47,7 +47,7 @@ def floor_seconds(
 ) -> float:
     """Products and attention each take the longer of their arithmetic and their reading.
 
-    A shared prefix is computed once, and read once a step.
+    A shared prefix is computed once, and read once a step. At best, its rows choose the same experts.
     """
     checkpoint = Checkpoint.open(model)
     tensors = checkpoint.tensors()
@@ -58,8 +58,11 @@ def floor_seconds(
     distinct = sum(map(len, ordered)) - sum(shared)
     decodes = len(prompts) * (new_tokens - 1)
 
-    def operations(op: Linear) -> int:
-        rows = decodes + (len(prompts) if op.target == LOGITS else distinct)
+    mixtures = [op for op in program.ops if isinstance(op, Experts)]
+    unchosen = {linear: 1 - op.chosen / len(op.experts) for op in mixtures for linear in op.linears}
+
+    def operations(op: Linear) -> float:
+        rows = (decodes + (len(prompts) if op.target == LOGITS else distinct)) * (1 - unchosen.get(op, 0))
         return 2 * rows * program.buffers[op.source] * program.buffers[op.target] * (1 + op.gated)
 
     packed = PackedWeights(program, tensors, options.weights)
@@ -67,7 +70,10 @@ def floor_seconds(
     rates |= {8: limits.int8_ops_per_s, 4: limits.int4_ops_per_s}
     arithmetic = sum(operations(op) / rates[placed.format.bits] for op, placed in packed.placed.items())
     steps = new_tokens * len(prompts) / min(at_once, len(prompts))
-    products = max(arithmetic, steps * packed.nbytes / limits.memory_bytes_per_s)
+    step_bytes = packed.nbytes - sum(
+        share * packed.placed[op].matrix.nbytes for op, share in unchosen.items()
+    )
+    products = max(arithmetic, steps * step_bytes / limits.memory_bytes_per_s)
 
     pair_s = 4 * attention.layers * attention.heads * attention.head_width / limits.int16_ops_per_s
     token_s = (

@@ -14,6 +14,7 @@ from treadle import Engine, _cpu
 from treadle.backends import weights as weights_module
 from treadle.backends.batch import Span
 from treadle.backends.packing import Format, Quantised, pack, quantise, round_up
+from treadle.checkpoint.codes import as_order
 
 OUTPUTS, ROWS = 13 * 32, 19  # two threads get bundles of four panels and of three
 
@@ -30,7 +31,9 @@ def random_codes(random, form, inputs):
     )
     levels = codes.astype(float) - middle - offsets.repeat(form.group, 1) * form.has_offsets
     weights = np.empty((OUTPUTS, inputs))
-    weights[:, form.permutation or range(inputs)] = (levels * scales.repeat(form.group, 1))[:, :inputs]
+    weights[:, form.permutation if form.order else range(inputs)] = (levels * scales.repeat(form.group, 1))[
+        :, :inputs
+    ]
     return Quantised(form, codes, scales, offsets if form.has_offsets else None), weights
 
 
@@ -43,8 +46,7 @@ def multiplier(instruction_set, quantised, rows, **settings):
     processor = _cpu.Processor(instruction_set, 2)
     runner = _cpu.Runner(processor, [inputs, OUTPUTS], shape, np.zeros(5 * shape.page_bytes, np.uint8))
     runner.add_embed(0, rows)
-    order = form.permutation and np.array(form.permutation, np.int32)
-    runner.add_linear(runner.linear(0, 1, matrix, panels, permutation=order, **settings))
+    runner.add_linear(runner.linear(0, 1, matrix, panels, permutation=form.permutation, **settings))
     return lambda ids: runner.logits(
         [Span(array("i", ids), 0, len(ids), (), array("i", range(5)), len(ids), None)]
     )
@@ -68,8 +70,8 @@ def test_foreign_codes_multiply_as_numpy_does(instruction_set, group, bits, has_
         (3 * group - 7, True),
         (3 * group - 7, False),
     ]:
-        order = tuple(random.permutation(inputs).tolist()) if permuted else None
-        form = Format(bits=bits, group=group, has_offsets=has_offsets, permutation=order)
+        order = as_order(random.permutation(inputs)) if permuted else b""
+        form = Format(bits=bits, group=group, has_offsets=has_offsets, order=order)
         quantised, weights = random_codes(random, form, inputs)
         rows = random.normal(0, 1, (ROWS, inputs)).astype(np.float32)
         multiply, truth = multiplier(instruction_set, quantised, rows), rows @ weights.T
@@ -112,14 +114,14 @@ def test_only_experts_have_twelve_bits_and_may_be_packed_in_parts(tmp_path, monk
 
 @pytest.mark.parametrize(
     ("unlike", "limit"),
-    [({"permutation": True}, 2e-5), ({"bits": 8}, 5e-3), ({"rotated": True}, 2e-5), ({"group": 128}, 2e-5)],
+    [({"order": True}, 2e-5), ({"bits": 8}, 5e-3), ({"rotated": True}, 2e-5), ({"group": 128}, 2e-5)],
 )
 def test_an_expert_of_another_format_gets_its_own_codes_of_a_row(tmp_path, monkeypatch, unlike, limit):
     def choose_formats(program, *_):
         def choose(op):
             fields = {"bits": 16, "group": 64} | (unlike if ".experts.1." in op.weights[0] else {})
-            backwards = tuple(reversed(range(program.buffers[op.source])))
-            return Format(**fields | {"permutation": fields.get("permutation") and backwards})
+            backwards = as_order(np.arange(program.buffers[op.source])[::-1])
+            return Format(**fields | {"order": backwards if "order" in fields else b""})
 
         return {op: choose(op) for op in program.linears}
 
@@ -152,8 +154,8 @@ def test_a_massive_activation_does_not_drown_its_group(instruction_set, bits, gr
 @pytest.mark.parametrize(("bits", "group", "limit"), [(16, 64, 2e-5), (8, 32, 5e-3), (4, 16, 0.3)])
 def test_a_model_in_short_permuted_groups(tmp_path, monkeypatch, bits, group, limit):
     def choose(weights, inputs, **_):
-        order = tuple(np.random.default_rng(inputs).permutation(inputs).tolist())
-        return Format(bits=bits, group=group, has_offsets=bits == 4, permutation=order)
+        order = as_order(np.random.default_rng(inputs).permutation(inputs))
+        return Format(bits=bits, group=group, has_offsets=bits == 4, order=order)
 
     monkeypatch.setattr(Format, "choose", choose)
     model, ids = make_tiny_llama(tmp_path, vocab_size=1003, intermediate_size=331), list(range(3, 83))
@@ -169,7 +171,7 @@ def test_a_model_in_short_permuted_groups(tmp_path, monkeypatch, bits, group, li
         ({"bits": 12, "group": 64, "has_offsets": True}, "no offset"),
         ({"group": 48}, "16 or 32"),
         ({"group": 32, "rotated": True}, "multiple of 64"),
-        ({"group": 32, "permutation": (0,) * 96}, "each of the 96 inputs once"),
+        ({"group": 32, "order": as_order(np.zeros(96))}, "each of the 96 inputs once"),
     ],
 )
 def test_a_form_that_the_kernels_cannot_run_is_refused(fields, message):

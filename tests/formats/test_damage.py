@@ -7,6 +7,7 @@ from collections import Counter
 
 import msgspec
 import pytest
+import tokenizers
 
 from tiny_adapters import make_adapter
 from tiny_families import make_family
@@ -84,6 +85,14 @@ def with_vocabulary(small, folder, changes, **settings):
 def test_a_huge_token_id_is_refused(small, tmp_path):
     with pytest.raises(CheckpointError, match=r"tokenizer\.json: it has the token id 4,294,967,295"):
         Engine(with_vocabulary(small, tmp_path, {"z": 2**32 - 1}))
+
+
+def test_a_tokenizer_with_no_tokens_is_refused(small, tmp_path):
+    model = shutil.copytree(small, tmp_path / "model")
+    (model / "tokenizer_config.json").unlink()
+    tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(model / "tokenizer.json"))
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json: it has no tokens"):
+        Engine(model)
 
 
 @pytest.mark.parametrize("changes", [{"<0x41>": None, "<0xZZ>": 68}, {"<0x80>": 4000}])

@@ -88,9 +88,7 @@ class CpuBackend:
 
         def linear(op: Linear) -> _cpu.Linear:
             placed = packed.placed[op]
-            order = (
-                None if placed.format.permutation is None else np.array(placed.format.permutation, np.int32)
-            )
+            order = placed.format.permutation
             norm_weight = floats(op.norm.weight) if op.norm else None
             return runner.linear(
                 buffer(op.source),

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from treadle import _cpu
 from treadle._cpu import BLOCK_INPUTS, PANEL_COLUMNS
 from treadle.backends.batch import Floats
-from treadle.checkpoint.codes import Codes, Layout
+from treadle.checkpoint.codes import Codes, Layout, as_order, as_permutation
 from treadle.options import WeightFormat
 
 # The end of a group costs arithmetic, but the longer it is, the coarser its codes are.
@@ -26,10 +26,14 @@ class Format(Struct, frozen=True, kw_only=True):
     group: int  # inputs that share a scale: a multiple of 64, or 16 or 32 narrow codes that are not rotated
     has_offsets: bool = False
     rotated: bool = False  # by a Hadamard transform of each 64 inputs, which activations then go through too
-    permutation: tuple[int, ...] | None = None  # stored input i is input permutation[i], before any rotation
+    order: bytes = b""  # as in a Layout, and before any rotation
     carried: bool = False  # it holds a checkpoint's own codes
     # So many of the first stored inputs have wider codes, whose high halves follow the last input.
     repeats: int = 0
+
+    @property
+    def permutation(self) -> NDArray[np.int32] | None:
+        return as_permutation(self.order)
 
     @classmethod
     def choose(cls, weights: WeightFormat, inputs: int, *, sensitive: bool) -> Self:
@@ -48,23 +52,24 @@ class Format(Struct, frozen=True, kw_only=True):
         group = math.gcd(layout.group, LONGEST_CARRIED_GROUP // 2 if sensitive else LONGEST_CARRIED_GROUP)
         if group < SHORTEST_GROUP:
             return None
-        order, wide = layout.permutation, layout.narrow_from or inputs
+        order, wide = layout.order, layout.narrow_from or inputs
         repeats = wide if layout.bits > 4 and wide <= inputs * MOST_REPEATED else 0
         if repeats:
-            order = np.arange(inputs, dtype=np.int32) if order is None else order
-            order = np.concatenate([order, order[:repeats]])
+            once = np.arange(inputs) if layout.permutation is None else layout.permutation
+            order = as_order(np.concatenate([once, once[:repeats]]))
         return cls(
             bits=4 if layout.bits <= 4 or repeats else 8,
             group=math.gcd(group, inputs) if repeats else group,
             has_offsets=layout.has_offsets or (layout.bits == 8 and repeats > 0),
-            permutation=None if order is None else tuple(order.tolist()),
+            order=order,
             carried=True,
             repeats=repeats,
         )
 
     def matrix(self, outputs: int, inputs: int) -> _cpu.Matrix:
-        if self.permutation is not None and sorted(self.permutation[: -self.repeats or None]) != list(
-            range(inputs)
+        order = self.permutation
+        if order is not None and not np.array_equal(
+            np.sort(order[: -self.repeats or None]), np.arange(inputs)
         ):
             raise ValueError(f"a permutation must name each of the {inputs} inputs once")
         padded = round_up(inputs + self.repeats, self.group)

@@ -118,9 +118,9 @@ class PackedWeights:
         head = next((each for op, each in self.placed.items() if op.weights == (embed.table,)), None)
         # Beside `q8` layers, rounding the embedding too would be a fair part of the error.
         may_round = self._weights == "q4" or self._tensors.is_quantised
-        if head and may_round and head.format.bits < 16 and head.format.permutation is None:
+        if head and may_round and head.format.bits < 16 and not head.format.order:
             self.tables[embed] = head
-        elif form and form.permutation is None:
+        elif form and not form.order:
             as_product = Linear(source=embed.target, target=embed.target, weights=(embed.table,))
             self.tables[embed] = self._place(as_product, form, rows, width)
 

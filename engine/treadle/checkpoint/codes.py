@@ -28,7 +28,7 @@ class Layout(Struct, frozen=True, kw_only=True):
 
     @property
     def permutation(self) -> NDArray[np.int32] | None:
-        return np.frombuffer(self.order, np.int32) if self.order else None
+        return as_permutation(self.order)
 
     @classmethod
     def common(cls, layouts: Sequence[Self | None]) -> Self | None:
@@ -44,6 +44,10 @@ class Layout(Struct, frozen=True, kw_only=True):
             order=known[0].order,
             narrow_from=None if None in starts else max(filter(None, starts), default=None),
         )
+
+
+def as_permutation(order: bytes) -> NDArray[np.int32] | None:
+    return np.frombuffer(order, np.int32) if order else None
 
 
 def as_order(permutation: NDArray[Any]) -> bytes:

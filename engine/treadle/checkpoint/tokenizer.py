@@ -47,6 +47,8 @@ class Tokenizer:
         self._follow_class(config)
         self._add_tokens(config)
         self.size: int = max(self._backend.get_vocab().values(), default=-1) + 1
+        if not self.size:
+            raise ValueError("it has no tokens")
         if self.size > MOST_IDS:
             raise ValueError(f"it has the token id {self.size - 1:,}")
 

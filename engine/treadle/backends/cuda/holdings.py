@@ -16,6 +16,7 @@ from treadle.backends.cuda.matrices import Shape, Stack, as_tensor, load_matrix,
 from treadle.backends.program import Attention, Linear, Op, Program
 from treadle.backends.weight_cache import WeightCache
 from treadle.checkpoint import Tensors
+from treadle.checkpoint.codes import as_permutation
 from treadle.options import CacheFormat
 
 
@@ -79,10 +80,11 @@ class Holdings:
         shape, orders = self.shapes[stack[0]], [self.shapes[op].order for op in stack]
 
         def load() -> Tensor:
-            table = torch.full((len(stack), shape.inputs), -1, dtype=torch.int32)
-            for row, order in zip(table, orders, strict=True):
-                row[: len(order or row)] = torch.tensor(order or range(shape.inputs))
-            return self.card.upload(table)
+            table = np.full((len(stack), shape.inputs), -1, np.int32)
+            for row, order in zip(table, map(as_permutation, orders), strict=True):
+                inputs = np.arange(shape.inputs) if order is None else order
+                row[: len(inputs)] = inputs
+            return self.card.upload(torch.from_numpy(table))
 
         order = self._once((stack, "order"), load) if any(orders) else None
         arranged, width = None, shape.arranged_width

@@ -54,8 +54,8 @@ class Shape(Struct, frozen=True):
         return shapes(expanded) if expanded else kept
 
     @property
-    def order(self) -> tuple[int, ...] | None:
-        return self.carried.permutation if self.carried else None
+    def order(self) -> bytes:
+        return self.carried.order if self.carried else b""
 
     @property
     def arranged_width(self) -> int:

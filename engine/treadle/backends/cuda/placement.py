@@ -39,7 +39,7 @@ class Sizes:
         by_op = [
             table_bytes(op.table, tensors)
             if isinstance(op, Embed)
-            else sum(shapes[each].nbytes + 4 * len(shapes[each].order or ()) for each in linears_of(op))
+            else sum(shapes[each].nbytes + len(shapes[each].order) for each in linears_of(op))
             for op in program.ops
         ]
         self.layers = layer_ranges(program)
