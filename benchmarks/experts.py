@@ -1,12 +1,12 @@
 """How near a batch's experts come to the rate at which this computer can read them.
 
-python -m benchmarks.experts [q8|q4]
+python -m benchmarks.experts [--weights q8]
 python -m benchmarks.experts MODEL FILE.gguf ...  # a mixture's files against `--weights q4`, early and later
 """
 
-import sys
+import argparse
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -72,5 +72,15 @@ def files(model: str, *paths: str) -> Iterator[list[str]]:
             yield [path, name, *(f"{own / other:.2f}" for own, other in np.min(times, axis=1))]
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("paths", nargs="*", metavar="MODEL FILE")
+    parser.add_argument("--weights", choices=get_args(WeightFormat), default="stored")
+    arguments = parser.parse_args()
+    if len(arguments.paths) == 1:
+        parser.error("a model needs files to compare it with")
+    print_table(files(*arguments.paths) if arguments.paths else rows(arguments.weights))
+
+
 if __name__ == "__main__":
-    print_table(files(*sys.argv[1:]) if sys.argv[2:] else rows(*sys.argv[1:] or ["stored"]))
+    main()

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 
 import numpy as np
 import pytest
@@ -218,12 +219,14 @@ def test_a_router_takes_an_adapter_under_either_of_its_names(tmp_path):
     adapter = make_adapter(tmp_path / "adapter", model, target_modules=["o_proj"])
     path, engine, results = adapter / "adapter_model.safetensors", Engine(model), []
     factors = {name: each[:4].clone() if "lora_B" in name else each for name, each in load_file(path).items()}
-    for router in ("block_sparse_moe.gate", "mlp.gate"):
-        save_file({name.replace("self_attn.o_proj", router): each for name, each in factors.items()}, path)
+    for routers in (["block_sparse_moe.gate"], ["mlp.gate"], ["block_sparse_moe.gate", "mlp.gate"]):
+        pairs = product(routers, factors)
+        save_file({name.replace("self_attn.o_proj", to): factors[name].clone() for to, name in pairs}, path)
         request = Request(token_ids=IDS[:30], max_new_tokens=5, seed=1, lora=str(adapter))
         results += Engine(model).generate([request])
     [plain] = engine.generate([Request(token_ids=IDS[:30], max_new_tokens=5, seed=1)])
     assert results[0].error is None and results[0].token_ids == results[1].token_ids != plain.token_ids
+    assert "mlp.gate under another name too" in results[2].error
 
 
 def test_an_adapter_of_experts_is_refused_by_name(tmp_path):

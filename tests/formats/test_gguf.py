@@ -66,6 +66,15 @@ def test_a_mixtures_first_tokens_keep_their_experts_and_replay(tmp_path, family)
         np.testing.assert_array_equal(logits(path, step_tokens=step_tokens, threads=2), found)
 
 
+@pytest.mark.parametrize("unset", [None, 0.0])
+def test_a_granites_scales_may_be_unset(tmp_path, unset):
+    plain = {"attention_multiplier": 16**-0.5, "embedding_multiplier": 1, "residual_multiplier": 1}
+    folder = make_family(tmp_path, "granite", **plain)
+    metadata = {f"granite.{key}": unset for key in ("attention.scale", "embedding_scale", "residual_scale")}
+    found = logits(write_gguf(folder, tmp_path / "model.gguf", metadata=metadata), backend="reference")
+    np.testing.assert_allclose(found, oracle.logits(folder, IDS), atol=1e-3)
+
+
 def test_a_granite_without_rope_is_refused(tmp_path):
     metadata = {"granite.rope.scaling.finetuned": False}
     with pytest.raises(CheckpointError, match="finetuned False is not supported"):

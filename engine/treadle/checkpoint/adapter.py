@@ -81,6 +81,8 @@ class Adapter(Struct, frozen=True):
         digest = xxhash.xxh3_128()
         for module in reader.modules():
             names = reader.adapted_weights(module)
+            if not updates.keys().isdisjoint(names):
+                raise CheckpointError(f"{Path(folder) / WEIGHTS} adapts {module} under another name too")
             views = {name: view for name, view in tensors.views.items() if view.source in names}
             transposed = any(view.transposed for view in views.values())
             update = reader.update(module, tensors.shapes[names[0]][:: -1 if transposed else 1], scale)

@@ -78,9 +78,10 @@ class Settings(Struct, kw_only=True, rename=_key, forbid_unknown_fields=True):
 
 
 class _GraniteSettings(Settings, kw_only=True):
-    attention__scale: float
-    embedding_scale: float = 1.0
-    residual_scale: float = 1.0
+    # To llama.cpp, 0 means that one of these three is not set.
+    attention__scale: float = 0
+    embedding_scale: float = 0
+    residual_scale: float = 0
     logit_scale: float = 1.0
 
 
@@ -145,9 +146,9 @@ def _particulars(family: str, s: Settings, tensors: Mapping[str, Stored]) -> Con
             assert isinstance(s, _GraniteSettings)
             return _particulars("mixtral", s, tensors) | {
                 "attention_bias": biased,
-                "attention_multiplier": s.attention__scale,
-                "embedding_multiplier": s.embedding_scale,
-                "residual_multiplier": s.residual_scale,
+                "attention_multiplier": s.attention__scale or s.head_width**-0.5,
+                "embedding_multiplier": s.embedding_scale or 1,
+                "residual_multiplier": s.residual_scale or 1,
                 "logits_scaling": s.logit_scale,
             }
         case "qwen3_moe":
