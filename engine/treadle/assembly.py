@@ -73,7 +73,7 @@ def assemble(checkpoint: Checkpoint, options: Options, on_loading: OnLoading, cl
     pages, threads = count_pages(models, options), options.threads or host.usable_threads()
     backend = load_backend(program, tensors, options, pages=pages, threads=threads, on_loading=on_loading)
     samplers, draft_model = Samplers(checkpoint), None
-    cost = StepCost.warm_up(backend, samplers.vocabulary)
+    cost = StepCost.warm_up(backend, program, samplers.vocabulary)
     for model in models[1:]:
         # Its guesses change no token, so it may as well be quick.
         quick = (
@@ -83,8 +83,8 @@ def assemble(checkpoint: Checkpoint, options: Options, on_loading: OnLoading, cl
         )
         draft_model = DraftModel(
             load_backend(*model, quick, pages=pages, threads=threads, on_loading=on_loading),
+            model[0],
             samplers,
-            context_tokens=model[0].context_tokens,
             step_tokens=options.step_tokens,
         )
     template = checkpoint.tokenizer.template

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from stepping import run
+from tiny_families import make_family
 from tiny_models import make_tiny_llama, write_sentencepiece_tokenizer
 from treadle import CheckpointError, Engine, Request, Sampling
 from treadle.decoding.drafting import costs, drafter
@@ -27,6 +28,14 @@ def outputs(results):
 def test_a_row_is_worth_drafting_only_while_memory_bounds_the_step():
     cost = costs.StepCost(one_row_s=4e-3, arithmetic_row_s=3e-4)
     assert costs.Market(cost, decoding=1, rows=1, budget=99).price() < 0.05
+    assert costs.Market(cost, decoding=40, rows=40, budget=99).price() > 1
+
+
+@pytest.mark.parametrize(("family", "prices"), [("mistral", (0.05, 0.1)), ("mixtral", (0.15, 0.25))])
+def test_a_mixtures_draft_row_pays_for_the_experts_that_it_brings(tmp_path, family, prices):
+    measured = Engine(make_family(tmp_path, family))._generator.drafter._cost
+    cost = replace(measured, one_row_s=22e-3, arithmetic_row_s=4e-3)
+    assert prices[0] < costs.Market(cost, decoding=1, rows=1, budget=99).price() < prices[1]
     assert costs.Market(cost, decoding=40, rows=40, budget=99).price() > 1
 
 

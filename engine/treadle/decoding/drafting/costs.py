@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from treadle._cpu import Sampler
 from treadle.backends.batch import Backend, Span
+from treadle.backends.program import Experts, Program
 
 LEARNING_RATE = 0.08
 # A draft must promise this much more than it costs, since both are estimates.
@@ -24,13 +25,14 @@ class StepCost(Struct):
 
     one_row_s: float
     arithmetic_row_s: float
+    has_experts: bool = False
     attention_row_s: float = 0.0  # follows the contexts of the running jobs
     # Recent steps' tokens and time, each as a multiple of what they would have been with no drafts.
     tokens_gained: float = 1.0
     time_added: float = 1.0
 
     @classmethod
-    def warm_up(cls, backend: Backend, vocabulary: int) -> Self:
+    def warm_up(cls, backend: Backend, program: Program, vocabulary: int) -> Self:
         """Brings the weights into memory and the threads up to speed, and measures what a row costs."""
         greedy = Sampler(vocabulary=vocabulary, temperature=0)
 
@@ -42,11 +44,15 @@ class StepCost(Struct):
 
         rounds = [(seconds(1), seconds(ARITHMETIC_ROWS)) for _ in range(WARM_UP_ROUNDS)]
         one_row, many_rows = map(min, zip(*rounds, strict=True))
-        return cls(one_row, many_rows / ARITHMETIC_ROWS)
+        return cls(one_row, many_rows / ARITHMETIC_ROWS, any(isinstance(op, Experts) for op in program.ops))
 
     def products(self, rows: int) -> float:
-        # Arithmetic never hides completely behind memory.
-        return max(self.one_row_s + 0.3 * self.arithmetic_row_s * (rows - 1), self.arithmetic_row_s * rows)
+        row_s = 0.3 * self.arithmetic_row_s  # arithmetic never hides completely behind memory
+        if self.has_experts:  # each row brings weights of its own, so the first few are no cheaper
+            row_s = max(
+                row_s, (self.arithmetic_row_s * ARITHMETIC_ROWS - self.one_row_s) / (ARITHMETIC_ROWS - 1)
+            )
+        return max(self.one_row_s + row_s * (rows - 1), self.arithmetic_row_s * rows)
 
     def seconds(self, jobs: int, drafts: int) -> float:
         return self.products(jobs + drafts) + self.attention_row_s * (jobs + DRAFT_ATTENTION * drafts)

@@ -7,6 +7,7 @@ from time import perf_counter
 from msgspec.structs import replace
 
 from treadle.backends.batch import Backend, Span, Steering
+from treadle.backends.program import Program
 from treadle.decoding.drafting.costs import LEARNING_RATE, Market, StepCost
 from treadle.decoding.job import Job
 from treadle.decoding.samplers import Samplers
@@ -52,12 +53,12 @@ class Record:
 class DraftModel:
     """It computes a job's tokens only when it is about to guess for that job."""
 
-    def __init__(self, backend: Backend, samplers: Samplers, *, context_tokens: int, step_tokens: int):
+    def __init__(self, backend: Backend, program: Program, samplers: Samplers, *, step_tokens: int):
         self.backend = backend
         self._samplers = samplers
-        self._context_tokens = context_tokens
+        self._context_tokens = program.context_tokens
         self._step_tokens = step_tokens
-        self._cost = StepCost.warm_up(backend, samplers.vocabulary)
+        self._cost = StepCost.warm_up(backend, program, samplers.vocabulary)
         self._records: dict[Job, Record] = {}
 
     def forget(self, job: Job) -> None:
