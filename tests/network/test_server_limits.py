@@ -150,7 +150,7 @@ def test_a_client_that_does_not_read_delays_nobody_and_loses_its_place(guarded, 
     stuck.close()
 
 
-def test_nothing_is_kept_of_finished_calls(served):
+def test_nothing_is_kept_of_finished_calls(tiny_model):
     def bytes_held_after(calls):
         for index in range(calls):
             served.call(ROUTE, SHORT | {"temperature": 0, "stream": index % 2 == 0})
@@ -163,10 +163,12 @@ def test_nothing_is_kept_of_finished_calls(served):
         ours = (each for each in traces if re.search("/treadle/(?!.*drafting|backends)", str(each.traceback)))
         return sum(each.size for each in ours)
 
+    # The server is new, since a table from before tracing would count whole once it was moved.
     tracemalloc.start()
     try:
-        before = bytes_held_after(10)
-        assert bytes_held_after(50) - before < 50 * 40
+        with serving(tiny_model) as served:
+            before = bytes_held_after(10)
+            assert bytes_held_after(50) - before < 50 * 40
     finally:
         tracemalloc.stop()
 
