@@ -85,7 +85,7 @@ def llama_beside(program: Program) -> Settings:
 
 
 def mixture_of(program: Program) -> Experts | None:
-    return next((op for op in program.ops if isinstance(op, Experts)), None)
+    return next(iter(program.mixtures), None)
 
 
 def ready(model_type: str, settings: Settings, **options: Any) -> tuple[Backend, Program]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from treadle.backends import host
 from treadle.backends.batch import PAGE_TOKENS
 from treadle.backends.cpu import cache_shape
-from treadle.backends.program import LOGITS, Experts, Linear
+from treadle.backends.program import LOGITS, Linear
 from treadle.backends.weights import PackedWeights
 from treadle.checkpoint import Checkpoint
 from treadle.models import build_program
@@ -58,8 +58,7 @@ def floor_seconds(
     distinct = sum(map(len, ordered)) - sum(shared)
     decodes = len(prompts) * (new_tokens - 1)
 
-    mixtures = [op for op in program.ops if isinstance(op, Experts)]
-    unchosen = {linear: 1 - op.chosen / len(op.experts) for op in mixtures for linear in op.linears}
+    unchosen = {linear: 1 - op.chosen / len(op.experts) for op in program.mixtures for linear in op.linears}
 
     def operations(op: Linear) -> float:
         rows = (decodes + (len(prompts) if op.target == LOGITS else distinct)) * (1 - unchosen.get(op, 0))

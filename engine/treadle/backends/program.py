@@ -157,6 +157,10 @@ class Program(Struct, frozen=True, kw_only=True):
         """Every product, in the order of use."""
         return [linear for op in self.ops for linear in linears_of(op)]
 
+    @property
+    def mixtures(self) -> list[Experts]:
+        return [op for op in self.ops if isinstance(op, Experts)]
+
 
 def linears_of(op: Op) -> list[Linear]:
     return [op] if isinstance(op, Linear) else op.linears if isinstance(op, Experts) else []

@@ -13,7 +13,7 @@ from treadle._cpu import BLOCK_INPUTS, PANEL_COLUMNS
 from treadle.backends import host
 from treadle.backends.balance import expected_sizes, gated_feeders, weight_factors
 from treadle.backends.packing import Format, Quantised, carry, in_panel_order, pack, quantise, round_up
-from treadle.backends.program import LOGITS, Attend, Embed, Experts, Linear, Program
+from treadle.backends.program import LOGITS, Attend, Embed, Linear, Program
 from treadle.backends.weight_cache import WeightCache
 from treadle.checkpoint import Tensors
 from treadle.checkpoint.codes import Codes, Join, Layout
@@ -89,7 +89,7 @@ class PackedWeights:
         self.placed: dict[Linear, Placed] = {}
         self.nbytes = 0
         self._feeders = gated_feeders(program)
-        experts = {linear for op in program.ops if isinstance(op, Experts) for linear in op.linears}
+        experts = {linear for op in program.mixtures for linear in op.linears}
         for op, form in choose_formats(program, tensors, weights).items():
             # A batch gives each expert only a few rows, so its time goes on reading their weights.
             if form.bits == 16 and op in experts:

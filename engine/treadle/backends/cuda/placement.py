@@ -14,7 +14,7 @@ from treadle.backends.cuda.holdings import cache_shape, table_bytes
 from treadle.backends.cuda.matrices import Shape
 from treadle.backends.cuda.stage import RECORDS
 from treadle.backends.packing import round_up
-from treadle.backends.program import LOGITS, Embed, Experts, Program, linears_of
+from treadle.backends.program import LOGITS, Embed, Program, linears_of
 from treadle.checkpoint import Tensors
 from treadle.errors import CheckpointError, OptionError
 from treadle.options import Options, WeightFormat
@@ -50,8 +50,8 @@ class Sizes:
         # At most two copies of a buffer, each with four bytes of value, two of operand and some of squares.
         self.buffers = rows * (13 * sum(widths.values()) + 2 * attention.heads * cache.padded_width)
         self.buffers += 4 * RECORDS * attention.heads * (cache.record_floats + 1)
-        mixtures = [op for op in program.ops if isinstance(op, Experts)]
-        self.buffers += max((count_slots(op, rows) * slot_bytes(op, shapes) for op in mixtures), default=0)
+        slots = (count_slots(op, rows) * slot_bytes(op, shapes) for op in program.mixtures)
+        self.buffers += max(slots, default=0)
         self.buffers += 2 * rows * sum({each.arranged_width for each in shapes.values() if each.order})
         if options.prefill == "fast":
             largest = max(

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from treadle._cpu import Sampler
 from treadle.backends.batch import Backend, Span
-from treadle.backends.program import Experts, Program
+from treadle.backends.program import Program
 
 LEARNING_RATE = 0.08
 # A draft must promise this much more than it costs, since both are estimates.
@@ -44,7 +44,7 @@ class StepCost(Struct):
 
         rounds = [(seconds(1), seconds(ARITHMETIC_ROWS)) for _ in range(WARM_UP_ROUNDS)]
         one_row, many_rows = map(min, zip(*rounds, strict=True))
-        return cls(one_row, many_rows / ARITHMETIC_ROWS, any(isinstance(op, Experts) for op in program.ops))
+        return cls(one_row, many_rows / ARITHMETIC_ROWS, has_experts=bool(program.mixtures))
 
     def products(self, rows: int) -> float:
         row_s = 0.3 * self.arithmetic_row_s  # arithmetic never hides completely behind memory
